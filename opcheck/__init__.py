@@ -1,0 +1,22 @@
+"""Tells you whether a PyTorch to ONNX export is right, and if not, which op and which line.
+
+The names in ``__all__`` are the public API. Submodules are private.
+"""
+
+from opcheck.api import check, export
+from opcheck.errors import InputError
+from opcheck.options import Options
+from opcheck.report import Report
+from opcheck.results import Result, Run
+from opcheck.version import __version__
+
+__all__ = [
+    "InputError",
+    "Options",
+    "Report",
+    "Result",
+    "Run",
+    "__version__",
+    "check",
+    "export",
+]

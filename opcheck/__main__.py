@@ -1,0 +1,3 @@
+from opcheck.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""The ``opcheck`` command. Torch is imported only by the commands that need it."""
+
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from opcheck.cli import check
+from opcheck.errors import InputError
+from opcheck.version import __version__
+
+app = typer.Typer(
+    name="opcheck",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog="Exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 too little checked.",
+)
+app.command()(check.check)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opcheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _opcheck(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Tells you whether a PyTorch to ONNX export is right, and if not, which op and which line."""
+
+
+def main() -> None:
+    # Leave through the clean-up, as on Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="opcheck")
+    except InputError as error:
+        print(f"opcheck: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        # Python's own status, 1, would say that the export is wrong.
+        traceback.print_exc()
+        sys.exit(3)

@@ -1,0 +1,1 @@
+"""The steps of torch's ONNX exporter, one by one. The only user of its private names."""

@@ -1,0 +1,72 @@
+"""The dimensions that the user declared dynamic, with the bounds that they gave."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opcheck.exporter import internals
+from opcheck.exporter.steps import Arguments
+from opcheck.fx import tensors
+
+_UNBOUNDED = 2**62
+
+
+@dataclass(frozen=True)
+class DeclaredDim:
+    name: str = ""
+    lower: int = 0
+    upper: int = _UNBOUNDED
+    required: bool = True
+    """False for ``Dim.AUTO``, which lets torch fix the size."""
+
+
+def declared_dims(
+    model: Any, arguments: Arguments, dynamic_shapes: Any
+) -> dict[tuple[int, int | None], DeclaredDim]:
+    """By the index of the leaf in the arguments and its axis, which is None for an integer."""
+    if not dynamic_shapes:
+        return {}
+    args, kwargs = arguments
+    if hasattr(dynamic_shapes, "dynamic_shapes"):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    # Bind the index of each argument's first leaf beside it, since binding reorders keywords.
+    signature = inspect.signature(getattr(model, "forward", model))
+    counter = iter(range(_UNBOUNDED))
+
+    def indices(argument: Any) -> _Indices:
+        return _Indices([next(counter) for _ in tensors.leaves(argument)])
+
+    marked = signature.bind(*map(indices, args), **{k: indices(v) for k, v in kwargs.items()})
+    order = iter([i for mark in tensors.leaves(dict(marked.arguments)) for i in mark.leaves])
+    named: Any = dict(signature.bind(*args, **kwargs).arguments)
+    if not isinstance(dynamic_shapes, dict):
+        named = type(dynamic_shapes)(named.values())
+
+    found: dict[tuple[int, int | None], DeclaredDim] = {}
+
+    def visit(path: Any, leaf: Any, spec: Any) -> None:
+        index = next(order)
+        axes: Any = spec.items() if isinstance(spec, dict) else [(None, spec)]
+        for axis, dim in enumerate(spec) if isinstance(spec, tuple | list) else axes:
+            if declared := _read(dim):
+                found[index, None if axis is None else axis % leaf.ndim] = declared
+
+    internals.map_dynamic_shapes(visit, named, dynamic_shapes, tree_name="inputs")
+    return found
+
+
+@dataclass(frozen=True)
+class _Indices:
+    leaves: list[int]
+
+
+def _read(dim: Any) -> DeclaredDim | None:
+    if isinstance(dim, str):
+        return DeclaredDim(dim)
+    hint = getattr(getattr(dim, "type", None), "name", "")
+    if hint not in ("AUTO", "DYNAMIC") and not isinstance(dim, torch.export.Dim):
+        return None
+    upper = dim.max if isinstance(dim.max, int) else _UNBOUNDED
+    return DeclaredDim(getattr(dim, "__name__", ""), dim.min or 0, upper, hint != "AUTO")

@@ -1,0 +1,104 @@
+"""One export's settings, and its steps: capture, decompose, translate, convert."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from opcheck.exporter import internals
+from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Exporter:
+    """Repeats parts of ``torch.onnx.export(..., **settings)``."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
+        self.opset: int = settings.get("opset_version") or internals.DEFAULT_OPSET
+        self.translations: Mapping[Any, Any] = settings.get("custom_translation_table") or {}
+        self.optimizes: bool = settings.get("optimize", True)
+
+    @functools.cached_property
+    def registry(self) -> Any:
+        registry = copy.copy(_stock_registry(max(self.opset, internals.TORCHLIB_OPSET)))
+        registry.functions = {op: list(found) for op, found in registry.functions.items()}
+        for op, translation in self.translations.items():
+            registry.register_op(op, translation)
+        return registry
+
+    def arguments(self, model: Any, args: Any) -> tuple[Arguments, Any]:
+        """The arguments and the dynamic shapes, as the exporter hands them to ``torch.export``."""
+        args, kwargs = split_arguments(args, self.settings.get("kwargs"))
+        dynamic_shapes = self.settings.get("dynamic_shapes")
+        if dynamic_shapes is None and self.settings.get("dynamic_axes") is not None:
+            dynamic_shapes, args, reordered = internals.from_dynamic_axes_to_dynamic_shapes(
+                model,
+                args,
+                kwargs,
+                dynamic_axes=self.settings["dynamic_axes"],
+                input_names=self.settings.get("input_names"),
+                output_names=set(self.settings.get("output_names") or ()),
+            )
+            kwargs = reordered or {}
+        return (args, kwargs), dynamic_shapes
+
+    @internals.set_onnx_exporting_flag
+    def capture(self, model: Any, args: Any) -> torch.export.ExportedProgram:
+        """Raises the first strategy's error if all fail, as the exporter does."""
+        if isinstance(model, torch.export.ExportedProgram):
+            return model
+        (args, kwargs), dynamic_shapes = self.arguments(model, args)
+        dynamic_shapes, _ = internals.convert_str_to_export_dim(dynamic_shapes)
+        errors = []
+        for strategy in internals.CAPTURE_STRATEGIES:
+            forget_recurrent_kernels()
+            result = strategy()(model, args, kwargs, dynamic_shapes)
+            if result.exported_program is not None:
+                return result.exported_program
+            errors.append(result.exception)
+        raise errors[0] or RuntimeError("torch.export gave no program")
+
+    @internals.set_onnx_exporting_flag
+    def decompose(self, captured: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+        return internals.decompose_program(captured, registry=self.registry)
+
+    @internals.set_onnx_exporting_flag
+    def translate(self, decomposed: torch.export.ExportedProgram) -> ir.Model:
+        return internals.translate_program(decomposed, registry=self.registry).model
+
+    def convert(self, model: ir.Model) -> ir.Model:
+        """Bring a translated model to the export's opset, in place."""
+        converted: ir.Model = internals.convert_version(model, self.opset)
+        return converted
+
+
+def split_arguments(args: Any, kwargs: Mapping[str, Any] | None = None) -> Arguments:
+    """As in ``torch.onnx.export``: a lone tensor is one argument, and a last dict is keywords."""
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    if not kwargs and args and isinstance(args[-1], dict):
+        return args[:-1], args[-1]
+    return args, dict(kwargs or {})
+
+
+def computed_values(model: ir.Model) -> dict[str, str]:
+    """The names of the values that the model computes at run time, by their FX node's name.
+
+    The exporter names each value after its node, and the optimizer keeps the names that survive.
+    """
+    return {
+        value.metadata_props.get("pkg.torch.onnx.original_node_name", name): name
+        for node in model.graph
+        if node.op_type != "Constant"
+        for value in node.outputs
+        if (name := value.name)
+    }
+
+
+@functools.cache
+def _stock_registry(opset: int) -> Any:
+    return internals.ONNXRegistry.from_torchlib(opset_version=opset)

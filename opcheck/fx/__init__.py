@@ -1,0 +1,1 @@
+"""Reading and running FX graphs. Knows nothing of ONNX."""

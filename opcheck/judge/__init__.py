@@ -1,0 +1,1 @@
+"""Deciding whether two answers differ by more than rounding."""

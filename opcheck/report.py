@@ -1,0 +1,59 @@
+"""The outcome of a check, and its way to and from a log."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opcheck.files import write_atomically
+from opcheck.results import Result, Run
+
+_STATUS_PRECEDENCE = (2, 1, 3, 4, 0)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One run for each model and runtime."""
+
+    runs: tuple[Run, ...]
+    attachments: Mapping[str, bytes] = field(default_factory=dict, compare=False)
+    """Reproduction files that ``save`` writes, by their path relative to the log's folder."""
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return tuple(result for run in self.runs for result in run.results)
+
+    @property
+    def status(self) -> int:
+        """The command's exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 unchecked."""
+        return min((run.status for run in self.runs), key=_STATUS_PRECEDENCE.index, default=4)
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the SARIF log, and the reproduction folders beside it."""
+        from opcheck.reporting import sarif_writer
+
+        log = Path(path)
+        write_atomically(log, sarif_writer.encode(self.runs))
+        if log.is_file():
+            for name, content in self.attachments.items():
+                write_atomically(log.parent / name, content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a log that opcheck wrote. Anything else raises ``InputError``."""
+        from opcheck.reporting import sarif_reader
+
+        return cls(sarif_reader.read(Path(path)))
+
+    def __str__(self) -> str:
+        from opcheck.reporting import terminal
+
+        return terminal.plain_summary(self.runs)
+
+    def __repr__(self) -> str:
+        fails = sum(result.verdict == "fail" for result in self.results)
+        return f"<Report status={self.status} results={len(self.results)} fails={fails}>"

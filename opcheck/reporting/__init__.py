@@ -1,0 +1,1 @@
+"""Renderers of results. Nothing here imports torch."""

@@ -1,0 +1,189 @@
+"""What a check found, as plain frozen data. Field names, in camel case, are the log's keys."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Scope = Literal["node", "model"]
+Verdict = Literal["pass", "bypass", "fail"]
+Level = Literal["error", "warning", "none"]
+
+Number = bool | int | float | str
+"""JSON has no NaN or infinity, so those are the texts ``nan``, ``inf`` and ``-inf``."""
+
+HISTOGRAM_EDGES = (0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+"""Upper ends of the bins of error over allowed error. One more bin holds the rest."""
+
+
+def number(value: bool | int | float) -> Number:
+    return value if math.isfinite(value) else str(value)
+
+
+class Record(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    pass
+
+
+class Location(Record, frozen=True):
+    path: str
+    line: int
+    function: str = ""
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class ValueInfo(Record, frozen=True):
+    """A tensor's metadata. A Python scalar has no shape; a symbolic size is a text."""
+
+    dtype: str
+    shape: tuple[int | str, ...] | None = None
+    stride: tuple[int | str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.dtype
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Element(Record, frozen=True):
+    index: tuple[int, ...]
+    actual: Number
+    expected: Number
+    allowed: Number
+    """The largest absolute difference that would have passed here."""
+
+
+class Mismatch(Record, frozen=True, kw_only=True):
+    output: int
+    count: int
+    total: int
+    max_error: Number
+    """The largest absolute difference."""
+    excess: Number
+    """The worst element's error over its allowed error."""
+    criterion: str
+    elements: tuple[Element, ...] = ()
+    """The worst few, worst first."""
+    histogram: tuple[int, ...] = ()
+
+    @property
+    def worst(self) -> Element | None:
+        return self.elements[0] if self.elements else None
+
+
+class Finding(Record, frozen=True, kw_only=True):
+    """One way in which a node or the model failed. Its texts hold no tensor values."""
+
+    rule_id: str
+    level: Level
+    stage: str
+    probe: str
+    summary: str
+    trigger: str = ""
+    """The class of input, or the sizes, that showed it."""
+    mismatch: Mismatch | None = None
+    attribution: str = ""
+    """The evidence for the stage."""
+    suspects: tuple[str, ...] = ()
+    """For the model: names of the nodes where the values part."""
+    suspect_locations: tuple[Location, ...] = ()
+    workaround: str = ""
+    reproduction: str = ""
+    """A folder, relative to the log's."""
+    reproduction_note: str = ""
+
+
+class Result(Record, frozen=True, kw_only=True):
+    """The verdict on one node, or on the whole model."""
+
+    scope: Scope
+    verdict: Verdict
+    rule_id: str
+    level: Level = "none"
+    message: str = ""
+    location: Location | None = None
+    node: str | None = None
+    op: str | None = None
+    stage: str | None = None
+    probe: str | None = None
+    reason: str | None = None
+    called: str = ""
+    """The function that the user's code called, where ``op`` is a piece of it."""
+    module: str = ""
+    stack: tuple[Location, ...] = ()
+    """Innermost frame first."""
+    inputs: tuple[str, ...] = ()
+    onnx_ops: tuple[str, ...] = ()
+    onnx: str = ""
+    """On a fail: the ONNX that the node became, as text."""
+    compared_on: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    """Gravest first."""
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        return self.findings[0].mismatch if self.findings else None
+
+
+class GraphNode(Record, frozen=True, kw_only=True):
+    """One FX node. Names in a subgraph are qualified, as in ``true_graph_0/sin``."""
+
+    name: str
+    kind: str
+    """FX's opcode: placeholder, call_function, get_attr, output..."""
+    target: str
+    role: str = ""
+    """For a placeholder of the main graph: input, parameter, buffer or constant."""
+    arguments: str = ""
+    inputs: tuple[str, ...] = ()
+    values: tuple[ValueInfo, ...] = ()
+    module: str = ""
+    location: Location | None = None
+    subgraph: str = ""
+    """For a get_attr node: the prefix of the names in the subgraph that it stands for."""
+
+
+class Run(Record, frozen=True, kw_only=True):
+    """One model on one runtime."""
+
+    model: str
+    runtime: str
+    results: tuple[Result, ...] = ()
+    graph: tuple[GraphNode, ...] = ()
+    versions: dict[str, str] = {}
+    runtime_settings: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    seed: int = 0
+    root: str = ""
+    """The working directory. The log gives paths inside it as relative ones."""
+    errors: tuple[str, ...] = ()
+    """opcheck's own errors."""
+    input_error: str = ""
+
+    @property
+    def nodes(self) -> tuple[Result, ...]:
+        return tuple(result for result in self.results if result.scope == "node")
+
+    @property
+    def whole_model(self) -> Result | None:
+        return next((result for result in self.results if result.scope == "model"), None)
+
+    @property
+    def coverage(self) -> float:
+        """The share of nodes that got a pass or a fail."""
+        counted = self.nodes or self.results
+        return sum(r.verdict != "bypass" for r in counted) / len(counted) if counted else 0.0
+
+    @property
+    def status(self) -> int:
+        levels = {"error", self.options.get("fail_on", "error")}
+        if self.input_error:
+            return 2
+        if any(r.verdict == "fail" and r.level in levels for r in self.results):
+            return 1
+        if self.errors:
+            return 3
+        unchecked = all(result.verdict == "bypass" for result in self.results)
+        return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

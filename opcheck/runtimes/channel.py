@@ -1,0 +1,60 @@
+"""Messages between opcheck and its worker: a pipe for the pickle, a file for the arrays in it.
+
+A pipe is slow for gigabytes, and containers often have only 64 MB of shared memory. The file is
+written with ``write``, so a full disk is an ``OSError`` instead of a bus error.
+"""
+
+import mmap
+import pickle
+from pathlib import Path
+from typing import IO, Any
+
+_ALIGNMENT = 64
+_SMALLEST_IN_FILE = 16 * 1024
+_LARGEST_KEPT_MAPPED = 64 * 1024 * 1024
+
+
+class Sender:
+    def __init__(self, pipe: IO[bytes], file: Path) -> None:
+        self._pipe = pipe
+        self._file = file.open("r+b")
+
+    def send(self, message: object) -> None:
+        spans: list[tuple[int, int]] = []
+
+        def divert(buffer: pickle.PickleBuffer) -> bool:
+            content = buffer.raw()
+            if content.nbytes < _SMALLEST_IN_FILE:
+                return True
+            start = -(-spans[-1][1] // _ALIGNMENT) * _ALIGNMENT if spans else 0
+            self._file.seek(start)
+            self._file.write(content)
+            spans.append((start, start + content.nbytes))
+            return False
+
+        body = pickle.dumps(message, protocol=5, buffer_callback=divert)
+        self._file.flush()
+        pickle.dump((body, spans), self._pipe)
+        self._pipe.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Receiver:
+    def __init__(self, pipe: IO[bytes], file: Path) -> None:
+        self._pipe = pipe
+        self._file = file
+        self._view = memoryview(b"")
+
+    def receive(self) -> Any:
+        """The next message. Its arrays are overwritten by the one after it."""
+        body, spans = pickle.load(self._pipe)
+        view = self._view
+        if spans and spans[-1][1] > len(view):
+            with self._file.open("r+b") as file:
+                view = memoryview(mmap.mmap(file.fileno(), spans[-1][1]))
+            # Mapping costs a page fault per page, so a small mapping is worth keeping.
+            if len(view) <= _LARGEST_KEPT_MAPPED:
+                self._view = view
+        return pickle.loads(body, buffers=[view[start:end] for start, end in spans])

@@ -1,0 +1,49 @@
+"""What opcheck asks of a runtime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+Session = Callable[[Mapping[str, Array]], Sequence[Array]]
+"""Runs a loaded model on inputs by name, and returns its outputs in order."""
+
+Optimization = Literal["none", "basic", "default"]
+
+
+class Runtime(Protocol):
+    """Lives in the worker process, so it may crash or hang."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        """Raise ``InputError`` for an option or a device that is not available."""
+
+    def describe(self) -> "Description": ...
+
+    def load(self, model: bytes | str, optimization: Optimization) -> Session:
+        """Load a serialized model, or the one at a path. May raise ``MissingKernelError``."""
+
+
+@dataclass(frozen=True)
+class Description:
+    versions: dict[str, str]
+    settings: dict[str, str]
+    """What the log should record, such as the device."""
+    lower_optimizations: Mapping[Optimization, str]
+    """How a user asks for each level below the default, highest first. Empty if they cannot."""
+    reproduction_code: Mapping[Optimization, str] = field(default_factory=dict)
+    """For a ``repro.py``: defines ``run(program, inputs)``, from an ``ONNXProgram`` to tensors."""
+
+
+class MissingKernelError(Exception):
+    """The model is valid, but the runtime does not implement one of its ops for these types."""
+
+
+class RuntimeFailure(Exception):
+    """The runtime gave no outputs."""
+
+    def __init__(self, kind: Literal["error", "missing-kernel", "crash", "timeout"], text: str):
+        super().__init__(kind, text)
+        self.kind = kind
+        self.text = text

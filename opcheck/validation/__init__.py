@@ -1,0 +1,1 @@
+"""The walk over the nodes, the whole-model check, and the ladder of stages."""

@@ -1,0 +1,235 @@
+"""All checks of one export on one runtime, in order."""
+
+import itertools
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from opcheck import messages, rules
+from opcheck.errors import InputError, root_cause
+from opcheck.exporter.declared_dims import declared_dims
+from opcheck.exporter.steps import split_arguments
+from opcheck.fx import source, tensors
+from opcheck.fx.describe import describe_program
+from opcheck.fx.program import Program
+from opcheck.judge.model import Precision
+from opcheck.options import Options
+from opcheck.probes.shapes import DynamicAxes
+from opcheck.probes.sizes import Sizes, example_sizes
+from opcheck.reporting.progress import OnProgress
+from opcheck.results import Finding, Result
+from opcheck.runtimes.worker import Worker
+from opcheck.validation import failed_export
+from opcheck.validation.bench import Bench, Outcome
+from opcheck.validation.findings import Findings
+from opcheck.validation.input_sets import InputSets
+from opcheck.validation.ladder import Ladder
+from opcheck.validation.ledger import Ledger
+from opcheck.validation.made_up import MadeUpProbes
+from opcheck.validation.model_runner import ModelRunner, SavedModel
+from opcheck.validation.reference import Reference
+from opcheck.validation.repro.reproducer import Reproducer
+from opcheck.validation.subject import Subject
+from opcheck.validation.verdicts import Verdicts
+from opcheck.validation.walk import Walker
+from opcheck.validation.whole_model import WholeModel
+
+
+def inspect_export(
+    subject: Subject,
+    options: Options,
+    workers: tuple[Worker, Worker],
+    progress: OnProgress,
+    found: Findings,
+) -> None:
+    """``workers`` are one for the nodes and one for the whole model, and may be the same."""
+    reproducer = Reproducer(subject, options, workers[0], found)
+    failure = None
+    if isinstance(subject.exported, Exception):
+        explained = failed_export.explain(
+            subject.model, subject.args, subject.exporter, subject.exported
+        )
+        failure, decomposed = explained.finding, explained.decomposed
+    else:
+        decomposed = subject.exported.exported_program
+    if decomposed is None:
+        assert failure is not None
+        found.results.append(_failed_export(reproducer.for_export(failure), subject))
+        return
+    with torch.no_grad():
+        _Inspection(subject, Program(decomposed), options, workers, progress, found).run(
+            failure, reproducer
+        )
+
+
+def _failed_export(finding: Finding, subject: Subject) -> Result:
+    location = next(iter(finding.suspect_locations), subject.origin)
+    return messages.failed([finding], "model", location=location)
+
+
+class _Inspection:
+    def __init__(
+        self,
+        subject: Subject,
+        program: Program,
+        options: Options,
+        workers: tuple[Worker, Worker],
+        progress: OnProgress,
+        found: Findings,
+    ) -> None:
+        self._subject = subject
+        self._program = program
+        self._options = options
+        self._progress = progress
+        self._found = found
+        self._model_worker = workers[1]
+        self._shipped = None if isinstance(subject.exported, Exception) else subject.exported.model
+        self._bench = Bench(subject.exporter, workers[0], options)
+        self._ledger = Ledger(program.sites, self._bench)
+        self._walker = Walker(program, self._bench, self._ledger)
+
+        arguments, declared = self._arguments()
+        sizes = example_sizes(
+            [node.meta.get("val") for node in program.inputs], program.exported.range_constraints
+        )
+        self._axes = DynamicAxes(program.inputs, declared, sizes)
+        self._reference = None
+        if arguments is not None and program.has_weights and tensors.has_data(arguments):
+            self._reference = Reference(subject.model, arguments, program)
+
+    def run(self, failure: Finding | None, reproducer: Reproducer) -> None:
+        subject, program, ledger, found = self._subject, self._program, self._ledger, self._found
+        found.graph = describe_program(program)
+        ladder = self._start_ladder()
+        self._find_untranslatable()
+        whole_model = ladder and WholeModel(ladder, self._options.tolerance)
+        own_error = None
+        other_sizes = self._assumed_sizes()
+        if self._reference:
+            sets = InputSets(self._reference, program, self._axes, self._options)
+            other_sizes = sets.accepted
+            try:
+                self._check_activations(sets, whole_model)
+            except InputError as error:
+                found.input_error = str(error)
+            except Exception as error:
+                own_error = root_cause(error)
+                found.errors.append(f"while checking the whole model: {own_error}")
+        made_up = self._check_made_up(other_sizes)
+
+        ran = bool(whole_model and whole_model.ran_example)
+        verdicts = Verdicts(program, self._bench, ledger, subject.origin, self._shipped, ran)
+        self._progress("Writing reproductions", 0, None)
+        reproducer.for_nodes(
+            self._bench, ledger, verdicts, made_up.materializer, self._axes.example
+        )
+        if whole_model and ladder:
+            reproducer.for_model(whole_model, ladder)
+        found.errors += ledger.errors
+        found.results += [verdicts.result(site) for site in program.sites]
+        if failure:
+            found.results.append(_failed_export(self._blame_nodes(failure, reproducer), subject))
+        elif own_error and not (whole_model and whole_model.findings):
+            found.results.append(self._model_bypass(rules.OWN_ERROR, own_error))
+        elif whole_model:
+            found.results.append(whole_model.result(subject.origin))
+        else:
+            rule = rules.NO_VALID_INPUTS if self._reference else rules.NO_WEIGHTS
+            found.results.append(self._model_bypass(rule))
+
+    def _model_bypass(self, rule: rules.Rule, detail: str = "") -> Result:
+        return messages.bypassed(rule, "model", detail, location=self._subject.origin)
+
+    def _arguments(self) -> tuple[Any, Any]:
+        subject = self._subject
+        if isinstance(subject.model, torch.nn.Module):
+            arguments, dynamic_shapes = subject.exporter.arguments(subject.model, subject.args)
+            return arguments, declared_dims(subject.model, arguments, dynamic_shapes)
+        given = split_arguments(subject.args, subject.exporter.settings.get("kwargs"))
+        return (given if any(given) else subject.model.example_inputs), {}
+
+    def _start_ladder(self) -> Ladder | None:
+        """Also has the shipped model loaded while the nodes are checked."""
+        subject, options = self._subject, self._options
+        wanted = options.inputs or set(options.probes) - {"materialized"}
+        if self._shipped is None or self._reference is None or not wanted:
+            return None
+        runner = ModelRunner(self._model_worker, self._program, options.timeout)
+        saved = (
+            SavedModel(self._shipped, subject.file) if subject.file else runner.save(self._shipped)
+        )
+        if self._model_worker is not self._bench.worker:
+            runner.load_in_background(saved)
+        return Ladder(
+            self._reference,
+            self._program,
+            Precision(self._program.live),
+            subject.exporter,
+            saved,
+            runner,
+            self._walker,
+            self._ledger,
+            lambda: subject.exporter.capture(subject.model, subject.args),
+        )
+
+    def _find_untranslatable(self) -> None:
+        """This needs no inputs, so it holds for every node, whichever probes reach it."""
+        for site in self._program.sites:
+            if isinstance(outcome := self._bench.lowered(site.call), Outcome):
+                self._ledger.enter([site], "example", outcome)
+
+    def _check_activations(self, sets: InputSets, whole_model: WholeModel | None) -> None:
+        probes = self._options.probes
+        real = [sets.example()] if "example" in probes else []
+        real += sets.user()
+        done, total = itertools.count(1), len(real) * len(self._program.sites)
+
+        def on_node() -> None:
+            self._progress("Checking nodes", next(done), total)
+
+        for case in real:
+            self._walker.walk(case.inputs, case.probe, case.trigger, on_node=on_node)
+        self._progress("Comparing the whole model", 0, None)
+        cases = itertools.chain(
+            real,
+            sets.shapes() if "shapes" in probes else (),
+            sets.edge() if "edge" in probes else (),
+        )
+        if whole_model:
+            whole_model.check(cases)
+        else:
+            # The node probes still need to know which sizes the module accepts.
+            for _ in cases:
+                pass
+
+    def _assumed_sizes(self) -> dict[str, list[Sizes]]:
+        """Without weights, there is no module to ask which sizes it accepts."""
+        aims = {"shapes": self._axes.other_sizes(), "edge": self._axes.empty_sizes()}
+        return {probe: [each[0] for each in lists if each] for probe, lists in aims.items()}
+
+    def _check_made_up(self, other_sizes: dict[str, list[Sizes]]) -> MadeUpProbes:
+        made_up = MadeUpProbes(self._program, self._axes, self._bench, self._ledger, self._progress)
+        probes = self._options.probes
+        if "materialized" in probes:
+            made_up.materialized()
+        if "shapes" in probes:
+            made_up.shapes(other_sizes["shapes"])
+        if "edge" in probes:
+            made_up.edge(other_sizes["edge"], self._walker.constants)
+        return made_up
+
+    def _blame_nodes(self, failure: Finding, reproducer: Reproducer) -> Finding:
+        names = {r.node for r in self._found.results if r.rule_id == rules.UNTRANSLATABLE.id}
+        sites = [site for site in self._program.sites if site.name in names]
+        if not sites:
+            return reproducer.for_export(failure)
+        ops = ", ".join(dict.fromkeys(site.call.op for site in sites))
+        locations = dict.fromkeys(source.location_of(site.node) for site in sites)
+        return replace(
+            failure,
+            stage="translation",
+            summary=f"cannot be exported: there is no working translation for {ops}",
+            suspects=tuple(site.name for site in sites),
+            suspect_locations=tuple(filter(None, locations)),
+        )

@@ -1,0 +1,1 @@
+"""Small stand-alone scripts that show a failure without opcheck."""

@@ -1,0 +1,93 @@
+"""From what the probes showed about a node to its result."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from opcheck import messages, rules
+from opcheck.exporter.lowering import Lowered
+from opcheck.exporter.steps import computed_values
+from opcheck.fx import source, tensors
+from opcheck.fx.graph import Site
+from opcheck.fx.program import Program
+from opcheck.results import Finding, Location, Result
+from opcheck.validation.bench import Bench, Outcome
+from opcheck.validation.ledger import Ledger
+
+_REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
+
+
+@dataclass
+class Verdicts:
+    program: Program
+    bench: Bench
+    ledger: Ledger
+    origin: Location | None
+    shipped: ir.Model | None
+    """None if the export raised."""
+    shipped_ran_example: bool
+
+    def findings(self, site: Site) -> list[Finding]:
+        """The node's findings that are its own, and that reach the user's model."""
+        return [] if self._excuse(site) else self.ledger.records[site].findings
+
+    def result(self, site: Site) -> Result:
+        record, call = self.ledger.records[site], site.call
+        lowered = self.bench.lowered(call)
+        fields: dict[str, Any] = {
+            "node": site.name,
+            "op": call.op,
+            "module": source.module_of(site.node),
+            "onnx_ops": lowered.ops if isinstance(lowered, Lowered) else (),
+        }
+        excuse = self._excuse(site)
+        if record.compared_on and not record.findings and not excuse:
+            compared_on = tuple(record.compared_on)
+            return messages.passed(rules.NODE_PASS, "node", compared_on=compared_on, **fields)
+
+        fields.update(
+            called=source.called_function(site.node, call.op),
+            location=source.location_of(site.node) or self.origin,
+            stack=source.stack_of(site.node),
+            inputs=tuple(str(tensors.info(value)) for value in call.inputs),
+        )
+        if record.findings and not excuse:
+            text = lowered.text if isinstance(lowered, Lowered) else ""
+            compared_on = tuple(record.compared_on)
+            return messages.failed(
+                record.findings, "node", onnx=text, compared_on=compared_on, **fields
+            )
+        bypass = excuse or record.bypass or Outcome(rules.NO_VALID_INPUTS)
+        return messages.bypassed(bypass.rule, "node", bypass.summary, **fields)
+
+    def _excuse(self, site: Site) -> Outcome | None:
+        record = self.ledger.records[site]
+        inner = (each for graph in site.subgraphs for each in graph.all_sites())
+        for each in inner:
+            gravest = min(self.findings(each), key=lambda f: f.level != "error", default=None)
+            if gravest and (gravest.level == "error" or (record.findings and not record.has_error)):
+                return Outcome(rules.SUBGRAPH_FAILS, each.name)
+        if not record.findings:
+            return None
+        first = record.findings[0]
+        if first.rule_id == rules.UNTRANSLATABLE.id:
+            return None if self.shipped is None else Outcome(rules.TRANSLATION_NOT_GIVEN)
+        if site not in self.program.live:
+            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
+        if all(f.rule_id in _REFUSALS for f in record.findings) and self._was_replaced(site, first):
+            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
+        return None
+
+    def _was_replaced(self, site: Site, refusal: Finding) -> bool:
+        """The runtime refuses the node alone, but the optimizer may have taken it out."""
+        if self.shipped is None or site.node not in self.program.graph.sites:
+            return False
+        if self.shipped_ran_example:
+            return refusal.probe == "example"
+        return site.node not in self.program.varying and site.name not in self._shipped_names
+
+    @cached_property
+    def _shipped_names(self) -> dict[str, str]:
+        return computed_values(self.shipped) if self.shipped else {}

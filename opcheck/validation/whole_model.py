@@ -1,0 +1,152 @@
+"""Comparing the model that the user will ship with the original."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opcheck import messages, rules
+from opcheck.fx import source
+from opcheck.fx.graph import Site
+from opcheck.judge import instability, promises
+from opcheck.judge.compare import Difference
+from opcheck.judge.model import OutputJudge
+from opcheck.options import Tolerance
+from opcheck.results import Finding, Location, Result
+from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.validation.bench import Outcome
+from opcheck.validation.input_sets import InputSet
+from opcheck.validation.ladder import Diagnosis, Ladder, Problem
+from opcheck.validation.ledger import add_finding
+from opcheck.validation.narrowing import MOST_SUSPECTS
+
+_NO_MODULE = "The exported program is the reference, since the module is not kept."
+
+
+@dataclass(frozen=True)
+class ModelEvidence:
+    """A mismatch that no failing node explains, kept for its reproduction."""
+
+    case: InputSet
+    suspects: Sequence[Site]
+
+
+class WholeModel:
+    def __init__(self, ladder: Ladder, tolerance: Tolerance | None) -> None:
+        self._ladder = ladder
+        self._tolerance = tolerance
+        self._program = program = ladder.program
+        self._compared_on: dict[str, None] = {}
+        self._unstable_share = 0.0
+        self.findings: list[Finding] = []
+        self.evidence: dict[str, ModelEvidence] = {}
+        """By stage."""
+        self.ran_example = False
+
+        calls = {site.node: site.call for site in program.graph.sites.values()}
+        self._opaque = any(map(promises.is_opaque, calls.values()))
+        unknowable = program.graph.downstream(
+            node
+            for node, call in calls.items()
+            if promises.is_random(call) or promises.is_opaque(call)
+        )
+        self._random = {i for i, node in enumerate(program.outputs) if node in unknowable}
+        self._all_random = len(self._random) == len(program.outputs) > 0
+
+    def check(self, cases: Iterable[InputSet]) -> None:
+        shown: set[str] = set()
+        for case in cases:
+            # One wrong size is enough, and a model that is wrong anyway needs no unusual inputs.
+            made_up = case.probe in ("shapes", "edge")
+            settled = made_up and any(finding.level == "error" for finding in self.findings)
+            if not settled and case.trigger not in shown and not self._check(case):
+                shown.add(case.trigger)
+
+    def result(self, origin: Location | None) -> Result:
+        compared_on = tuple(self._compared_on)
+        if self.findings:
+            gravest = min(self.findings, key=lambda finding: finding.level != "error")
+            location = next(iter(gravest.suspect_locations), origin)
+            return messages.failed(
+                self.findings, "model", location=location, compared_on=compared_on
+            )
+        if not compared_on:
+            rule = rules.ILL_CONDITIONED if self._unstable_share else rules.NO_VALID_INPUTS
+            if self._all_random:
+                rule = rules.NO_PYTORCH_MEANING if self._opaque else rules.RANDOM
+            return messages.bypassed(rule, "model", location=origin)
+        remarks = [] if self._ladder.reference.is_module else [_NO_MODULE]
+        if self._random:
+            remarks.append(f"Outputs {sorted(self._random)} are random: shape and dtype only.")
+        if self._unstable_share:
+            remarks.append("Some elements differ, but no more than rounding moves PyTorch's own.")
+        return messages.passed(
+            rules.MODEL_PASS, "model", " ".join(remarks), compared_on=compared_on
+        )
+
+    def _check(self, case: InputSet) -> bool:
+        ladder = self._ladder
+        judge = OutputJudge(
+            case.expected,
+            ladder.precision,
+            lambda: self._movements(case),
+            random=self._random,
+            tolerance=self._tolerance,
+        )
+        actual = ladder.runner.run(ladder.shipped, case.inputs, "default")
+        problem = actual if isinstance(actual, RuntimeFailure) else judge.judge(actual)
+        self.ran_example |= case.probe == "example" and not isinstance(actual, RuntimeFailure)
+        if problem is None:
+            if case.probe != "edge":
+                self._unstable_share = max(self._unstable_share, judge.unstable_share)
+            if not judge.is_unstable and not self._all_random:
+                self._compared_on[case.probe] = None
+            return True
+        self._compared_on[case.probe] = None
+        add_finding(
+            self.findings, self._finding(case, problem, ladder.diagnose(case, judge, problem))
+        )
+        return False
+
+    def _movements(self, case: InputSet) -> Iterator[list[torch.Tensor]]:
+        def run(evaluate: Any) -> list[Any]:
+            return self._program.run(case.inputs, evaluate)
+
+        yield from instability.rounding_noise(run)
+        with contextlib.suppress(Exception):  # Many models hard-code a dtype.
+            exact = self._ladder.reference.run_in_double(case.inputs)
+            yield from instability.movement(exact, case.expected)
+
+    def _finding(self, case: InputSet, problem: Problem, diagnosis: Diagnosis) -> Finding:
+        outcome = Outcome.of(problem)
+        rule = rules.MODEL_MISMATCH if isinstance(problem, Difference) else rules.MODEL_ERROR
+        suspects: Sequence[Site] = ()
+        if diagnosis.explained_by_nodes:
+            suspects = diagnosis.find_suspects()
+        elif diagnosis.stage not in self.evidence:
+            suspects = diagnosis.find_suspects()
+            self.evidence[diagnosis.stage] = ModelEvidence(case, suspects)
+
+        evidence = diagnosis.evidence
+        if suspects:
+            listed = ", ".join(f"{s.name} ({s.call.op})" for s in suspects[:MOST_SUSPECTS])
+            more = ", ..." if len(suspects) > MOST_SUSPECTS else "."
+            evidence += f" The values part at {listed}{more}"
+        if not self._ladder.reference.is_module:
+            evidence += f" {_NO_MODULE}"
+        locations = dict.fromkeys(source.location_of(site.node) for site in suspects)
+        return Finding(
+            rule_id=rule.id,
+            level="warning" if case.probe == "edge" else "error",
+            stage=diagnosis.stage,
+            probe=case.probe,
+            summary=outcome.summary,
+            trigger=case.trigger,
+            mismatch=outcome.mismatch,
+            attribution=evidence,
+            suspects=tuple(site.name for site in suspects),
+            suspect_locations=tuple(filter(None, locations))[:MOST_SUSPECTS],
+            workaround=diagnosis.workaround,
+        )
