@@ -11,7 +11,7 @@ from typing import Any
 
 from opcheck.errors import InputError, unknown
 from opcheck.options import Options
-from opcheck.report import Report
+from opcheck.report import Report, joined
 from opcheck.targets import Target
 
 
@@ -64,7 +64,8 @@ def check(
     )
 
 
-def check_target(target: Target, options: Options) -> Report:
+def check_target(target: Target, *each_runtime: Options) -> Report:
+    """Export once, and check with each of the options."""
     import torch
 
     from opcheck.exporter.kernel_cache import forget_recurrent_kernels
@@ -80,13 +81,22 @@ def check_target(target: Target, options: Options) -> Report:
         settings = {"opset_version": outcome.model.opset_imports.get(""), **settings, "f": None}
 
     name = target.name or _name(model, settings)
-    with Session(model, options, name, target.origin) as session, progress_bar() as progress:
+    with contextlib.ExitStack() as stack:
+        sessions = [
+            stack.enter_context(Session(model, options, name, target.origin))
+            for options in each_runtime
+        ]
+        progress = stack.enter_context(progress_bar())
         if outcome is None:
             progress("Exporting", 0, None)
+            forget_recurrent_kernels()
             with isolation.quiet(), isolation.random_state_kept():
-                forget_recurrent_kernels()
                 outcome = _outcome_of(torch.onnx.export, model, args, settings)
-        return session.examine(args, settings, outcome, progress)
+        reports = []
+        for session in sessions:
+            with contextlib.closing(session):
+                reports.append(session.examine(args, settings, outcome, progress))
+    return joined(reports)
 
 
 def checked_export(

@@ -1,7 +1,7 @@
 """The outcome of a check, and its way to and from a log."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,3 +57,8 @@ class Report:
     def __repr__(self) -> str:
         fails = sum(result.verdict == "fail" for result in self.results)
         return f"<Report status={self.status} results={len(self.results)} fails={fails}>"
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    attachments = {name: data for each in reports for name, data in each.attachments.items()}
+    return Report(tuple(run for each in reports for run in each.runs), attachments)

@@ -121,6 +121,12 @@ class Result(Record, frozen=True, kw_only=True):
     compared_on: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     """Gravest first."""
+    sample: str = ""
+    """In a sweep: the name of the operator sample that the node comes from."""
+    suppression: str = ""
+    """Why this fail is known, and does not count."""
+    change: str = ""
+    """Against a baseline: ``new``, ``unchanged``, ``fixed``, or ``lost`` for lost coverage."""
 
     @property
     def mismatch(self) -> Mismatch | None:
@@ -145,6 +151,24 @@ class GraphNode(Record, frozen=True, kw_only=True):
     """For a get_attr node: the prefix of the names in the subgraph that it stands for."""
 
 
+class Baseline(Record, frozen=True, kw_only=True):
+    """What a comparison with an earlier log adds to a run."""
+
+    versions: dict[str, tuple[str, str]] = {}
+    """The packages that changed: old version, then new."""
+    fixed: tuple[Result, ...] = ()
+    """The earlier log's fails that are gone."""
+
+
+class Sweep(Record, frozen=True, kw_only=True):
+    """What an operator sweep covered. A sweep has one run for each dtype and opset."""
+
+    dtype: str
+    opset: int
+    translated: tuple[str, ...] = ()
+    """The aten overloads that have a translation."""
+
+
 class Run(Record, frozen=True, kw_only=True):
     """One model on one runtime."""
 
@@ -161,6 +185,10 @@ class Run(Record, frozen=True, kw_only=True):
     errors: tuple[str, ...] = ()
     """opcheck's own errors."""
     input_error: str = ""
+    stale_entries: tuple[str, ...] = ()
+    """Known failures and tolerances in the settings that matched nothing."""
+    baseline: Baseline | None = None
+    sweep: Sweep | None = None
 
     @property
     def nodes(self) -> tuple[Result, ...]:
@@ -176,12 +204,18 @@ class Run(Record, frozen=True, kw_only=True):
         counted = self.nodes or self.results
         return sum(r.verdict != "bypass" for r in counted) / len(counted) if counted else 0.0
 
+    def counts_against(self, result: Result) -> bool:
+        """Whether the result gives exit status 1. With a baseline, only a regression does."""
+        if result.suppression or result.change == "unchanged":
+            return False
+        levels = ("error", self.options.get("fail_on", "error"))
+        return result.change == "lost" or (result.verdict == "fail" and result.level in levels)
+
     @property
     def status(self) -> int:
-        levels = {"error", self.options.get("fail_on", "error")}
         if self.input_error:
             return 2
-        if any(r.verdict == "fail" and r.level in levels for r in self.results):
+        if any(self.counts_against(result) for result in self.results):
             return 1
         if self.errors:
             return 3

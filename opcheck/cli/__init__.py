@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import check
+from opcheck.cli import check, show
+from opcheck.cli.flag_groups import with_flag_groups
 from opcheck.errors import InputError
 from opcheck.version import __version__
 
@@ -19,7 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     epilog="Exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 too little checked.",
 )
-app.command()(check.check)
+for command in (check.check, show.show):
+    app.command()(with_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -33,7 +33,7 @@ class Lowered:
         bare.CopyFrom(self.declared)
         for output in bare.graph.output:
             output.ClearField("type")
-        return bare.SerializeToString()
+        return bytes(bare.SerializeToString())
 
     @cached_property
     def text(self) -> str:

@@ -40,7 +40,9 @@ class Call:
             for source in node.all_input_nodes
             if source not in subgraphs and source.meta.get("val") is not None
         ]
-        stand_ins = {source: Slot(index) for index, source in enumerate(sources)}
+        stand_ins: dict[torch.fx.Node, Any] = {
+            source: Slot(index) for index, source in enumerate(sources)
+        }
         args, kwargs = map_arg(
             (node.args, node.kwargs), lambda source: stand_ins.get(source, subgraphs.get(source))
         )

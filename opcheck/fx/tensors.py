@@ -69,7 +69,8 @@ def to_array(value: Any, scalar_dtype: Any = None) -> np.ndarray[Any, Any]:
         return np.array(value, dtype=scalar_dtype)
     tensor = as_real(value).contiguous()
     if tensor.dtype in _NOT_IN_NUMPY:
-        return tensor.view(_BITS[tensor.element_size()]).numpy().view(_NOT_IN_NUMPY[tensor.dtype])
+        bits = tensor.view(_BITS[tensor.element_size()]).numpy()
+        return np.asarray(bits.view(_NOT_IN_NUMPY[tensor.dtype]))
     return tensor.numpy()
 
 

@@ -38,7 +38,7 @@ class DynamicAxes:
         values = dict(example.values)
         named: dict[str, Any] = {}
         for leaf, node in enumerate(inputs):
-            metadata = node.meta.get("val")
+            metadata: Any = node.meta.get("val")
             sizes = enumerate(metadata.shape) if isinstance(metadata, torch.Tensor) else None
             for axis, size in sizes or [(None, metadata)]:
                 dim = declared.get((leaf, axis))

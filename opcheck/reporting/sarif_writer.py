@@ -28,11 +28,12 @@ def log_to_json(value: Any) -> Any:
     """sarif-om objects as JSON data. Dictionaries are taken to be JSON data already."""
     if isinstance(value, list):
         return [log_to_json(item) for item in value]
-    if not attrs.has(type(value)):
+    cls: Any = type(value)
+    if cls in (str, dict, int) or not attrs.has(cls):
         return value
     return {
         key: log_to_json(item)
-        for name, key, default in _fields(type(value))
+        for name, key, default in _fields(cls)
         if (item := getattr(value, name)) is not None
         # Readers disagree on the defaults of these two, so they are always written.
         and (item != default or key in ("kind", "level"))
@@ -70,7 +71,7 @@ def _run(run: Run) -> om.Run:
         tool=om.Tool(driver=driver),
         automation_details=om.RunAutomationDetails(id=f"opcheck/{run.model}/{run.runtime}/"),
         invocations=[invocation],
-        original_uri_base_ids=root and {sarif_format.ROOT: root},
+        original_uri_base_ids={sarif_format.ROOT: root} if root else None,
         results=[_result(result, run.root) for result in run.results],
         properties={"formatVersion": sarif_format.FORMAT_VERSION, **properties, "seed": run.seed},
     )

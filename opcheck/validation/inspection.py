@@ -103,7 +103,7 @@ class _Inspection:
         found.graph = describe_program(program)
         ladder = self._start_ladder()
         self._find_untranslatable()
-        whole_model = ladder and WholeModel(ladder, self._options.tolerance)
+        whole_model = WholeModel(ladder, self._options.tolerance) if ladder else None
         own_error = None
         other_sizes = self._assumed_sizes()
         if self._reference:

@@ -67,6 +67,9 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._cleanup.close()
         forget_recurrent_kernels()
 

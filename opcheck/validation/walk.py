@@ -81,7 +81,7 @@ class Walker:
         return failed
 
     def _run_eager(self, site: Site, values: list[Any], probe: str, evaluate: Any) -> Any:
-        """Every node gets eager's values, never the runtime's, so that a fault stays at its node."""
+        """Every node gets eager's values, never the runtime's, so a fault stays at its node."""
         cause = "PyTorch could not compute its inputs"
         if not any(value is _UNKNOWN for value in values):
             try:
