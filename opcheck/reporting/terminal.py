@@ -10,6 +10,7 @@ from rich.text import Text
 
 from opcheck import messages
 from opcheck.reporting.grouping import Group, group_results
+from opcheck.reporting.side_by_side import side_by_side
 from opcheck.results import Location, Run
 
 _MOST_LISTED = 3
@@ -43,6 +44,7 @@ def summary_lines(runs: Sequence[Run]) -> Iterator[Text]:
         colour = {0: "green", 1: "red"}.get(run.status, "yellow")
         yield _line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
         yield _line(coverage_sentence(run))
+    yield from map(_line, side_by_side(runs))
 
 
 def conclusion(run: Run) -> str:
