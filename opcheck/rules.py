@@ -224,3 +224,18 @@ TRANSLATION_NOT_GIVEN = _rule(
     "The node's custom translation is not known",
     "An ONNXProgram does not keep its custom_translation_table: pass it to check again.",
 )
+JOB_FAILED = _rule(
+    3013,
+    "job-failed",
+    "none",
+    "The check did not finish",
+    "Its process died, passed a limit, or could not build the model. Run opcheck check on the"
+    " target alone to see why, or raise the limit.",
+)
+MODEL_VANISHED = _rule(
+    3014,
+    "model-vanished",
+    "none",
+    "The model is in the baseline, but not in this log",
+    "Bring the model back, or make a new baseline if it is meant to be gone.",
+)
