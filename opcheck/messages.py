@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from opcheck.results import Finding, Mismatch, Number, Result, Scope
-from opcheck.rules import EXPORT_FAILED, MISSING_KERNEL, UNTRANSLATABLE, Rule
+from opcheck.rules import CRASH, EXPORT_FAILED, MISSING_KERNEL, TIMEOUT, UNTRANSLATABLE, Rule
 
 _PROBE_INPUTS = {
     "example": "the example inputs",
@@ -34,7 +34,7 @@ def bypassed(rule: Rule, scope: Scope, detail: str = "", **fields: Any) -> Resul
 
 def failed(findings: list[Finding], scope: Scope, **fields: Any) -> Result:
     """A fail that reports the gravest finding. Equally grave ones keep their order."""
-    ranked = tuple(sorted(findings, key=lambda finding: finding.level != "error"))
+    ranked = tuple(sorted(findings, key=gravity))
     gravest = ranked[0]
     result = Result(
         scope=scope,
@@ -49,10 +49,18 @@ def failed(findings: list[Finding], scope: Scope, **fields: Any) -> Result:
     return replace(result, message=fail_message(result))
 
 
+def gravity(finding: Finding) -> tuple[bool, bool]:
+    """Sorts the gravest first."""
+    return finding.level != "error", finding.rule_id not in (CRASH.id, TIMEOUT.id)
+
+
 def fail_message(result: Result) -> str:
     gravest, *others = result.findings
     parts = [f"Fail: {subject(result)} {headline(gravest)}", *details(gravest)]
-    parts += [f"It also {headline(finding)}" for finding in others]
+    for finding in others:
+        parts.append(f"It also {headline(finding)}")
+        if finding.reproduction not in ("", gravest.reproduction):
+            parts.append(f"(Reproduction: {finding.reproduction})")
     return _plain(" ".join(parts))
 
 

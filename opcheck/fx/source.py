@@ -42,7 +42,7 @@ def called_function(node: torch.fx.Node, op: str) -> str:
     name = str(recorded[1]).rpartition(".")[2] if recorded else ""
     if name == "default" or "OpOverload" in str(recorded):
         name = str(recorded[0]).split(".")[0] if recorded else ""
-    return "" if name.strip("_") in op.split(".") else name
+    return "" if op.startswith("operator.") or name.strip("_") in op or name == "__get__" else name
 
 
 def location_of_error(error: BaseException) -> Location | None:

@@ -144,5 +144,5 @@ EDGE_CLASSES: tuple[EdgeClass, ...] = (
 )
 if rehearsal.AVAILABLE:
     # The smallest integer over -1 can kill eager PyTorch as well.
-    _LIMITS = _integers(lambda limits: [limits.min, limits.min + 1, limits.max, -1, -1, 1], 1)
+    _LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
     EDGE_CLASSES += (EdgeClass("integer limits", integers=_LIMITS, may_overflow=True),)

@@ -32,7 +32,6 @@ class Evidence:
 
     trial: Trial
     outcome: Outcome
-    finding: Finding
     made_up: bool
 
 
@@ -83,7 +82,7 @@ class Ledger:
                 key = failure_key(site.call.op, finding)
                 known = self.evidence.get(key)
                 if known is None or (made_up and not known.made_up):
-                    self.evidence[key] = Evidence(trial, outcome, finding, made_up)
+                    self.evidence[key] = Evidence(trial, outcome, made_up)
 
     def own_error(self, sites: list[Site], error: Exception) -> None:
         text = root_cause(error)

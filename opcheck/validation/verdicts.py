@@ -66,7 +66,7 @@ class Verdicts:
         record = self.ledger.records[site]
         inner = (each for graph in site.subgraphs for each in graph.all_sites())
         for each in inner:
-            gravest = min(self.findings(each), key=lambda f: f.level != "error", default=None)
+            gravest = min(self.findings(each), key=messages.gravity, default=None)
             if gravest and (gravest.level == "error" or (record.findings and not record.has_error)):
                 return Outcome(rules.SUBGRAPH_FAILS, each.name)
         if not record.findings:

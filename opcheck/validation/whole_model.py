@@ -67,7 +67,7 @@ class WholeModel:
     def result(self, origin: Location | None) -> Result:
         compared_on = tuple(self._compared_on)
         if self.findings:
-            gravest = min(self.findings, key=lambda finding: finding.level != "error")
+            gravest = min(self.findings, key=messages.gravity)
             location = next(iter(gravest.suspect_locations), origin)
             return messages.failed(
                 self.findings, "model", location=location, compared_on=compared_on

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from opcheck.exporter.steps import Exporter
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
+from opcheck.judge.compare import magnitudes
 from opcheck.probes.materialized import ordinary
 from opcheck.validation.narrowing import values_at
 from opcheck.validation.repro import scripts
@@ -154,11 +156,19 @@ def _region_scripts(
 
 
 def _made_up(value: Any) -> Any:
-    """Other floats, positive if these are. Integers are indices and masks, and stay."""
-    if not tensors.is_inexact(value):
+    """Other numbers of the same order of magnitude. Zeros, ones and masks stay as they are."""
+    if not isinstance(value, torch.Tensor) or value.dtype == torch.bool or value.numel() == 0:
         return value
-    drawn = ordinary(list(value.shape), value.dtype)
-    return drawn.abs() if value.is_floating_point() and bool((value >= 0).all()) else drawn
+    value = value.detach().cpu()
+    if value.is_complex():
+        return torch.view_as_complex(_made_up(tensors.as_real(value)))
+    if not value.is_floating_point():
+        share = torch.rand(value.shape, dtype=torch.float64)
+        return value.min() + (share * (value.max() - value.min())).round().to(value.dtype)
+    rms = magnitudes(value, value.dtype)[1]
+    drawn = ordinary(list(value.shape), value.dtype) * 2.0 ** math.frexp(rms)[1] / 2
+    plain = (value == 0) | (value.abs() == 1) | ~value.isfinite()
+    return torch.where(plain, value, drawn.abs() if bool((value >= 0).all()) else drawn)
 
 
 def _corner(value: Any) -> Any:

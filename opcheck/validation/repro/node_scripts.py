@@ -10,10 +10,33 @@ import torch
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.call import Call
 from opcheck.fx.graph import run_call
+from opcheck.probes.materialized import Materializer
+from opcheck.probes.sizes import Sizes
 from opcheck.validation.bench import Bench, Outcome, Trial
+from opcheck.validation.ledger import Evidence
 from opcheck.validation.repro import scripts, shrink
 from opcheck.validation.repro.scripts import Name, Script
 from opcheck.validation.repro.standalone import NotStandalone
+
+_MADE_UP_DRAWS = 3
+
+
+def with_made_up_values(
+    bench: Bench, evidence: Evidence, materializer: Materializer, sizes: Sizes
+) -> Evidence:
+    """The same failure without the model's own tensors, if made-up ones of their sizes show it."""
+    trial = evidence.trial
+    concrete = replace(trial.call, inputs=tuple(trial.values))
+    if evidence.made_up or concrete.is_control_flow or materializer.may_crash_eager(concrete):
+        return evidence
+    for draw in range(_MADE_UP_DRAWS):
+        with contextlib.suppress(Exception):
+            values = materializer.draw(concrete, sizes, draw)
+            other = replace(trial, values=values, output=run_call(trial.call, values))
+            outcome = bench.attempt(other)
+            if (outcome.rule, outcome.slight) == (evidence.outcome.rule, evidence.outcome.slight):
+                return Evidence(other, outcome, made_up=True)
+    return evidence
 
 
 def shrunk(bench: Bench, trial: Trial, outcome: Outcome, deadline: float) -> tuple[Trial, Outcome]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from msgspec.structs import replace
 
-from opcheck import rules
+from opcheck import messages, rules
 from opcheck.errors import root_cause
 from opcheck.exporter.kernel_cache import forget_recurrent_kernels
 from opcheck.exporter.lowering import Lowered
@@ -57,24 +57,19 @@ class Reproducer:
     def for_nodes(
         self, bench: Bench, ledger: Ledger, verdicts: Verdicts, made_up: Materializer, sizes: Sizes
     ) -> None:
-        """Add a reproduction to the gravest finding of each failing node."""
+        """Errors first, in case the time runs out."""
+        places = [
+            (finding, site, index)
+            for site in ledger.records
+            for index, finding in enumerate(verdicts.findings(site))
+        ]
         done: dict[tuple[str, ...], dict[str, str]] = {}
-        failing = [site for site in ledger.records if verdicts.findings(site)]
-        for site in sorted(failing, key=lambda site: not ledger.records[site].has_error):
-            findings = ledger.records[site].findings
-            index = min(range(len(findings)), key=lambda i: findings[i].level != "error")
-            key = failure_key(site.call.op, findings[index])
+        for finding, site, index in sorted(places, key=lambda place: messages.gravity(place[0])):
+            key = failure_key(site.call.op, finding)
             if key not in done:
-                done[key] = self._guarded(
-                    self._node,
-                    site,
-                    findings[index],
-                    ledger.evidence.get(key),
-                    bench,
-                    made_up,
-                    sizes,
-                )
-            findings[index] = replace(findings[index], **done[key])
+                evidence = ledger.evidence.get(key)
+                done[key] = self._guarded(self._node, site, finding, evidence, bench, made_up, sizes)
+            ledger.records[site].findings[index] = replace(finding, **done[key])
 
     def for_model(self, whole_model: WholeModel, ladder: Ladder) -> None:
         for stage, evidence in whole_model.evidence.items():
@@ -126,11 +121,12 @@ class Reproducer:
             )
             return self._first_that_fails(op, finding, ((s, False) for s in found), "none", (0, 0))
 
+        evidence = node_scripts.with_made_up_values(bench, evidence, made_up, sizes)
         trial, outcome = evidence.trial, evidence.outcome
         if outcome.rule not in (rules.TIMEOUT, rules.CRASH) and not trial.call.is_control_flow:
             deadline = min(self._deadline or 0, time.monotonic() + _SECONDS_TO_SHRINK)
             trial, outcome = node_scripts.shrunk(bench, trial, outcome, deadline)
-        private = not evidence.made_up and bool(trial.values)
+        private = not evidence.made_up and bool(tensors.tensors_in(trial.values))
         finding = replace(finding, summary=outcome.summary, mismatch=outcome.mismatch)
 
         def candidates() -> Iterator[Candidate]:
