@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Scope = Literal["node", "model"]
 Verdict = Literal["pass", "bypass", "fail"]
@@ -169,6 +170,15 @@ class Sweep(Record, frozen=True, kw_only=True):
     """The aten overloads that have a translation."""
 
 
+class Shard(Record, frozen=True, kw_only=True):
+    """Which share of the jobs a run comes from, so that a merge can tell if one is missing."""
+
+    index: int
+    count: int
+    plan: str
+    """Equal for the shards of one list of jobs."""
+
+
 class Run(Record, frozen=True, kw_only=True):
     """One model on one runtime."""
 
@@ -189,6 +199,9 @@ class Run(Record, frozen=True, kw_only=True):
     """Known failures and tolerances in the settings that matched nothing."""
     baseline: Baseline | None = None
     sweep: Sweep | None = None
+    shard: Shard | None = None
+    omitted_passes: dict[str, dict[str, int]] = {}
+    """In a compact baseline: how many nodes passed, by op and then by part of the model."""
 
     @property
     def nodes(self) -> tuple[Result, ...]:
@@ -203,6 +216,23 @@ class Run(Record, frozen=True, kw_only=True):
         """The share of nodes that got a pass or a fail."""
         counted = self.nodes or self.results
         return sum(r.verdict != "bypass" for r in counted) / len(counted) if counted else 0.0
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a job of this run died, passed a limit or could not build its model."""
+        return any(result.reason == "job-failed" for result in self.results)
+
+    @property
+    def vanished(self) -> bool:
+        """Whether the run only stands for one that its baseline had."""
+        return {result.reason for result in self.results} == {"model-vanished"}
+
+    def uncompared(self) -> "Run":
+        """The run as it was before a comparison with a baseline."""
+        if self.baseline is None:
+            return self
+        own = (result for result in self.results if result.reason != "model-vanished")
+        return replace(self, results=tuple(replace(r, change="") for r in own), baseline=None)
 
     def counts_against(self, result: Result) -> bool:
         """Whether the result gives exit status 1. With a baseline, only a regression does."""
@@ -219,5 +249,5 @@ class Run(Record, frozen=True, kw_only=True):
             return 1
         if self.errors:
             return 3
-        unchecked = all(result.verdict == "bypass" for result in self.results)
+        unchecked = self.unfinished or all(result.verdict == "bypass" for result in self.results)
         return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

@@ -1,0 +1,1 @@
+"""Nightly jobs: settings, baselines, suites and the runner that they share."""
