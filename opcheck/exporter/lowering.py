@@ -51,7 +51,7 @@ def lower(call: Call, exporter: Exporter) -> Lowered:
     """Raises what the exporter would raise on this call."""
     graph = ir.Graph([], [], nodes=[], name="node")
     model = ir.Model(graph, ir_version=internals.ONNX_IR_VERSION, producer_name="opcheck")
-    fx_graph, subgraphs = _one_call_graph(call)
+    fx_graph, subgraphs = one_call_graph(call)
     _translate(fx_graph, subgraphs, graph, model, exporter)
 
     # An identity translation returns its input, renamed, and a runtime needs distinct names.
@@ -78,7 +78,7 @@ def lower(call: Call, exporter: Exporter) -> Lowered:
     )
 
 
-def _one_call_graph(call: Call) -> tuple[torch.fx.Graph, dict[str, Graph]]:
+def one_call_graph(call: Call) -> tuple[torch.fx.Graph, dict[str, Graph]]:
     graph = torch.fx.Graph()
     subgraphs: dict[str, Graph] = {}
 

@@ -47,11 +47,14 @@ class Exporter:
             kwargs = reordered or {}
         return (args, kwargs), dynamic_shapes
 
-    @internals.set_onnx_exporting_flag
-    def capture(self, model: Any, args: Any) -> torch.export.ExportedProgram:
+    def capture(self, model: Any, args: Any, for_onnx: bool = True) -> torch.export.ExportedProgram:
         """Raises the first strategy's error if all fail, as the exporter does."""
         if isinstance(model, torch.export.ExportedProgram):
             return model
+        flagged = internals.set_onnx_exporting_flag(self._capture)
+        return flagged(model, args) if for_onnx else self._capture(model, args)
+
+    def _capture(self, model: Any, args: Any) -> torch.export.ExportedProgram:
         (args, kwargs), dynamic_shapes = self.arguments(model, args)
         dynamic_shapes, _ = internals.convert_str_to_export_dim(dynamic_shapes)
         errors = []

@@ -130,6 +130,10 @@ def fits(metadata: Any, value: Any) -> bool:
     )
 
 
+def is_assertion(op: str) -> bool:
+    return op.startswith(("aten._assert", "aten.sym_constrain_range"))
+
+
 def op_name(target: Any) -> str:
     """A dotted name, never an address."""
     if isinstance(target, torch._ops.HigherOrderOperator):

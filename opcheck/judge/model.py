@@ -1,7 +1,7 @@
 """Judging the outputs of many ops, where rounding adds up. docs/verdicts.md gives the method."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,14 +25,17 @@ _ABSOLUTE_PER_RELATIVE = 1e-2
 _MOST_HALF_EPSILONS = 50
 _HALF_EPSILONS_PER_ROOT_NODE = 4
 _TIMES_MOVEMENT = 4
+# A runtime that the user asked to compute in one of these rounds as a model in it would.
+_HINTED = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Precision:
     """How much rounding a graph may gather, from its coarsest float type and its length."""
 
-    def __init__(self, sites: Collection[Site]) -> None:
+    def __init__(self, sites: Collection[Site], runtime_settings: Mapping[str, str] = {}) -> None:
         dtypes = {d.to_real() for site in sites for d in site.call.dtypes if d.is_complex}
         dtypes |= {d for site in sites for d in site.call.dtypes if d.is_floating_point}
+        dtypes |= {_HINTED[value] for value in runtime_settings.values() if value in _HINTED}
         coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         self.by_norm = coarsest not in _RELATIVE
         """16-bit floats round too much for a bound on each element."""

@@ -1,4 +1,4 @@
-"""What opcheck asks of a runtime."""
+"""What opcheck asks of a runtime. Provisional: docs/runtimes.md says how a package adds one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ Session = Callable[[Mapping[str, Array]], Sequence[Array]]
 """Runs a loaded model on inputs by name, and returns its outputs in order."""
 
 Optimization = Literal["none", "basic", "default"]
+FailureKind = Literal["error", "missing-kernel", "untranslatable", "crash", "timeout"]
 
 
 class Runtime(Protocol):
@@ -28,9 +29,9 @@ class Runtime(Protocol):
 @dataclass(frozen=True)
 class Description:
     versions: dict[str, str]
-    settings: dict[str, str]
+    settings: dict[str, str] = field(default_factory=dict)
     """What the log should record, such as the device."""
-    lower_optimizations: Mapping[Optimization, str]
+    lower_optimizations: Mapping[Optimization, str] = field(default_factory=dict)
     """How a user asks for each level below the default, highest first. Empty if they cannot."""
     reproduction_code: Mapping[Optimization, str] = field(default_factory=dict)
     """For a ``repro.py``: defines ``run(program, inputs)``, from an ``ONNXProgram`` to tensors."""
@@ -43,7 +44,7 @@ class MissingKernelError(Exception):
 class RuntimeFailure(Exception):
     """The runtime gave no outputs."""
 
-    def __init__(self, kind: Literal["error", "missing-kernel", "crash", "timeout"], text: str):
+    def __init__(self, kind: FailureKind, text: str):
         super().__init__(kind, text)
         self.kind = kind
         self.text = text

@@ -86,6 +86,10 @@ class Worker:
         # Something else may have killed the worker. It is this model's doing if it happens again.
         return self._ask(request, timeout)
 
+    def call(self, method: str, *arguments: Any, timeout: float) -> None:
+        """Call a method that the runtime has beyond the protocol."""
+        self._ask(("call", (self.runtime, method, arguments)), timeout)
+
     def _ask(self, request: object, timeout: float) -> list[Array]:
         self.describe()
         process = self._process

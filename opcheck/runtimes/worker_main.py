@@ -7,7 +7,7 @@ import queue
 import shutil
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +47,13 @@ class Host:
         feeds: Mapping[str, Array] | None,
     ) -> list[Array]:
         """Run the model, or only load it if there are no feeds."""
-        try:
+        with _as_runtime_failure():
             session = self._session(name, model, optimization)
             return [] if feeds is None else list(session(feeds))
-        except MissingKernelError as error:
-            raise RuntimeFailure("missing-kernel", one_line(str(error))) from None
-        except Exception as error:
-            raise RuntimeFailure(
-                "error", root_cause(error).removeprefix("RuntimeError: ")
-            ) from None
+
+    def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        with _as_runtime_failure():
+            return getattr(self._runtimes[name], method)(*arguments)
 
     def _session(self, name: str, model: bytes | str, optimization: Optimization) -> Session:
         if isinstance(model, bytes):
@@ -71,6 +69,18 @@ class Host:
         if name not in self._runtimes:
             self.start(name, {})
         return self._runtimes[name].load(model, optimization)
+
+
+@contextlib.contextmanager
+def _as_runtime_failure() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeFailure, OSError):
+        raise
+    except MissingKernelError as error:
+        raise RuntimeFailure("missing-kernel", one_line(str(error))) from None
+    except Exception as error:
+        raise RuntimeFailure("error", root_cause(error).removeprefix("RuntimeError: ")) from None
 
 
 def _listen(receiver: Receiver, requests: "queue.SimpleQueue[Any]", folder: Path) -> None:

@@ -33,8 +33,10 @@ def undecided(why: str) -> Attribution:
 
 def attribute(bench: Bench, trial: Trial, outcome: Outcome) -> Attribution:
     lowered = bench.lowered(trial.call)
-    if not isinstance(lowered, Lowered):
+    if outcome.rule is rules.UNTRANSLATABLE:
         return Attribution("translation")
+    if not isinstance(lowered, Lowered):
+        return Attribution("runtime", "With no ONNX between, front end and kernel look alike.")
     if complaint := _checker_complaint(lowered, outcome):
         return Attribution("translation", f"ONNX's checker rejects the translation: {complaint}")
     if outcome.rule is rules.MISSING_KERNEL:

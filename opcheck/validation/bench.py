@@ -8,6 +8,7 @@ import torch
 
 from opcheck import rules
 from opcheck.errors import root_cause
+from opcheck.exporter.fx_route import PackedCall, pack_call
 from opcheck.exporter.lowering import Lowered, lower
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import tensors
@@ -19,12 +20,14 @@ from opcheck.judge.model import OutputJudge, Precision
 from opcheck.judge.node import judge_values
 from opcheck.options import Options, Tolerance
 from opcheck.results import Mismatch
+from opcheck.runtimes.catalogue import OPENVINO_FX
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.worker import Worker
 
 _FAILURES = {
     "error": (rules.RUNTIME_ERROR, "is rejected by the runtime"),
     "missing-kernel": (rules.MISSING_KERNEL, "has no kernel in the runtime"),
+    "untranslatable": (rules.UNTRANSLATABLE, "cannot be converted by OpenVINO"),
     "crash": (rules.CRASH, "crashes the runtime"),
     "timeout": (rules.TIMEOUT, "does not finish in the runtime"),
 }
@@ -68,14 +71,17 @@ class Bench:
         self.exporter = exporter
         self.worker = worker
         self.options = options
-        self._lowered: dict[str, Lowered | Outcome] = {}
+        self.takes_onnx = worker.runtime != OPENVINO_FX
+        self._lowered: dict[str, Lowered | PackedCall | Outcome] = {}
         self._hung: dict[str, Outcome] = {}
 
-    def lowered(self, call: Call) -> Lowered | Outcome:
+    def lowered(self, call: Call) -> Lowered | PackedCall | Outcome:
         """The call's ONNX, or why there is none."""
         if call.signature not in self._lowered:
             try:
-                self._lowered[call.signature] = lower(call, self.exporter)
+                self._lowered[call.signature] = (
+                    lower(call, self.exporter) if self.takes_onnx else pack_call(call)
+                )
             except Exception as error:
                 self._lowered[call.signature] = self._untranslatable(call, error)
         return self._lowered[call.signature]
@@ -108,7 +114,7 @@ class Bench:
 
     def execute(
         self,
-        lowered: Lowered,
+        lowered: Lowered | PackedCall,
         values: Sequence[Any],
         runtime: str | None = None,
         timeout: float | None = None,
@@ -123,7 +129,7 @@ class Bench:
         return list(map(tensors.from_array, outputs))
 
     def _untranslatable(self, call: Call, error: Exception) -> Outcome:
-        if not self.exporter.registry.is_registered(call.target):
+        if self.takes_onnx and not self.exporter.registry.is_registered(call.target):
             return Outcome(rules.UNTRANSLATABLE, "has no ONNX translation")
         return Outcome(rules.UNTRANSLATABLE, f"cannot be translated: {root_cause(error)}")
 

@@ -1,42 +1,54 @@
 """An export that raised: find its stage, and rescue the graph for the node checks."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from opcheck import rules
 from opcheck.errors import InputError, causes, root_cause
+from opcheck.exporter import fx_route
 from opcheck.exporter.steps import Exporter, split_arguments
 from opcheck.fx import source, tensors
 from opcheck.results import Finding
 from opcheck.validation.reference import try_module
+from opcheck.validation.subject import Subject
 
 
-@dataclass(frozen=True)
-class FailedExport:
-    finding: Finding
-    decomposed: torch.export.ExportedProgram | None = None
+class Rescued(NamedTuple):
+    failure: Finding | None
+    decomposed: torch.export.ExportedProgram | None
 
 
-def explain(model: Any, args: Any, exporter: Exporter, error: Exception) -> FailedExport:
+def explain(subject: Subject) -> Rescued:
     """Raises ``InputError`` where the model or the call is at fault, not the exporter."""
+    error = subject.exported
+    assert isinstance(error, Exception)
     raised_by_a_step = isinstance(error, torch.onnx.errors.OnnxExporterError)
     if isinstance(error, OSError) or not (raised_by_a_step or _passed_through_onnx(error)):
         raise InputError(f"torch.onnx.export raises {root_cause(error)}")
+    failure, decomposed = _capture_and_decompose(subject, subject.exporter.decompose, for_onnx=True)
+    stage = "translation" if raised_by_a_step else "optimizer"
+    return Rescued(failure or _finding(stage, error), decomposed)
+
+
+def capture_without_onnx(subject: Subject) -> Rescued:
+    return _capture_and_decompose(subject, fx_route.plain_aten, for_onnx=False)
+
+
+def _capture_and_decompose(
+    subject: Subject, decompose: Callable[[Any], Any], for_onnx: bool
+) -> Rescued:
     try:
-        captured = exporter.capture(model, args)
+        captured = subject.exporter.capture(subject.model, subject.args, for_onnx)
     except Exception as cause:
-        _require_runnable(model, args, exporter)
-        return FailedExport(_finding("capture", cause))
+        _require_runnable(subject.model, subject.args, subject.exporter)
+        return Rescued(_finding("capture", cause), None)
     try:
-        decomposed = exporter.decompose(captured)
+        return Rescued(None, decompose(captured))
     except Exception as cause:
-        return FailedExport(_finding("decomposition", cause))
-    return FailedExport(
-        _finding("translation" if raised_by_a_step else "optimizer", error), decomposed
-    )
+        return Rescued(_finding("decomposition", cause), None)
 
 
 def _passed_through_onnx(error: Exception) -> bool:

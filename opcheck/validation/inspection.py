@@ -19,6 +19,7 @@ from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.sizes import Sizes, example_sizes
 from opcheck.reporting.progress import OnProgress
 from opcheck.results import Finding, Result
+from opcheck.runtimes.catalogue import OPENVINO_FX
 from opcheck.runtimes.worker import Worker
 from opcheck.validation import failed_export
 from opcheck.validation.bench import Bench, Outcome
@@ -46,13 +47,12 @@ def inspect_export(
     """``workers`` are one for the nodes and one for the whole model, and may be the same."""
     reproducer = Reproducer(subject, options, workers[0], found)
     failure = None
-    if isinstance(subject.exported, Exception):
-        explained = failed_export.explain(
-            subject.model, subject.args, subject.exporter, subject.exported
-        )
-        failure, decomposed = explained.finding, explained.decomposed
-    else:
+    if options.runtime == OPENVINO_FX:
+        failure, decomposed = failed_export.capture_without_onnx(subject)
+    elif isinstance(subject.exported, torch.onnx.ONNXProgram):
         decomposed = subject.exported.exported_program
+    else:
+        failure, decomposed = failed_export.explain(subject)
     if decomposed is None:
         assert failure is not None
         found.results.append(_failed_export(reproducer.for_export(failure), subject))
@@ -84,8 +84,8 @@ class _Inspection:
         self._progress = progress
         self._found = found
         self._model_worker = workers[1]
-        self._shipped = None if isinstance(subject.exported, Exception) else subject.exported.model
         self._bench = Bench(subject.exporter, workers[0], options)
+        self._shipped = getattr(subject.exported, "model", None) if self._bench.takes_onnx else None
         self._ledger = Ledger(program.sites, self._bench)
         self._walker = Walker(program, self._bench, self._ledger)
 
@@ -96,7 +96,12 @@ class _Inspection:
         self._axes = DynamicAxes(program.inputs, declared, sizes)
         self._reference = None
         if arguments is not None and program.has_weights and tensors.has_data(arguments):
-            self._reference = Reference(subject.model, arguments, program)
+            # An edge program can be run only as plain aten.
+            saved_for_fx = not self._bench.takes_onnx and not isinstance(
+                subject.model, torch.nn.Module
+            )
+            model = program.exported if saved_for_fx else subject.model
+            self._reference = Reference(model, arguments, program)
 
     def run(self, failure: Finding | None, reproducer: Reproducer) -> None:
         subject, program, ledger, found = self._subject, self._program, self._ledger, self._found
@@ -128,7 +133,10 @@ class _Inspection:
             reproducer.for_model(whole_model, ladder)
         found.errors += ledger.errors
         found.results += [verdicts.result(site) for site in program.sites]
-        if failure:
+        if failure and failure.stage == "optimizer" and not program.has_weights:
+            detail = "onnxscript's optimizer raises without them, unless optimize=False"
+            found.results.append(self._model_bypass(rules.NO_WEIGHTS, detail))
+        elif failure:
             found.results.append(_failed_export(self._blame_nodes(failure, reproducer), subject))
         elif own_error and not (whole_model and whole_model.findings):
             found.results.append(self._model_bypass(rules.OWN_ERROR, own_error))
@@ -153,24 +161,30 @@ class _Inspection:
         """Also has the shipped model loaded while the nodes are checked."""
         subject, options = self._subject, self._options
         wanted = options.inputs or set(options.probes) - {"materialized"}
-        if self._shipped is None or self._reference is None or not wanted:
+        export_raised = self._shipped is None and self._bench.takes_onnx
+        if export_raised or self._reference is None or not wanted:
             return None
         runner = ModelRunner(self._model_worker, self._program, options.timeout)
-        saved = (
-            SavedModel(self._shipped, subject.file) if subject.file else runner.save(self._shipped)
-        )
+        if self._shipped is None:
+            saved = runner.save_fx(self._program.outputs)
+        elif subject.file:
+            saved = SavedModel(subject.file, self._shipped)
+        else:
+            saved = runner.save(self._shipped)
         if self._model_worker is not self._bench.worker:
             runner.load_in_background(saved)
         return Ladder(
             self._reference,
             self._program,
-            Precision(self._program.live),
+            Precision(self._program.live, self._found.runtime_settings),
             subject.exporter,
             saved,
             runner,
             self._walker,
             self._ledger,
-            lambda: subject.exporter.capture(subject.model, subject.args),
+            lambda: subject.exporter.capture(
+                subject.model, subject.args, for_onnx=self._bench.takes_onnx
+            ),
         )
 
     def _find_untranslatable(self) -> None:

@@ -19,7 +19,7 @@ from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.validation import attribution, narrowing
 from opcheck.validation.input_sets import InputSet
 from opcheck.validation.ledger import Ledger
-from opcheck.validation.model_runner import ModelRunner, SavedModel
+from opcheck.validation.model_runner import ModelRunner, SavedModel, removed_afterwards
 from opcheck.validation.reference import Reference
 from opcheck.validation.walk import Walker
 
@@ -54,7 +54,7 @@ class Ladder:
             self._fixed_input(case)
             or self._before_onnx(case, judge)
             or self._failing_nodes(case, output)
-            or self._in_onnx(case, judge, output)
+            or self._after_translation(case, judge, output)
         )
 
     @cached_property
@@ -114,15 +114,21 @@ class Ladder:
         )
         return Diagnosis(culprits[sites[0]].stage, f"{count} it.", lambda: sites, "", True)
 
-    def _in_onnx(self, case: InputSet, judge: OutputJudge, output: int | None) -> Diagnosis:
+    def _after_translation(
+        self, case: InputSet, judge: OutputJudge, output: int | None
+    ) -> Diagnosis:
         def is_right(saved: SavedModel, optimization: Optimization) -> bool:
             actual = self.runner.run(saved, case.inputs, optimization)
             return not isinstance(actual, RuntimeFailure) and judge.judge(actual) is None
 
         def suspects(saved: SavedModel, level: Optimization) -> Callable[[], list[Site]]:
-            return lambda: narrowing.in_onnx(
-                self.program, case.inputs, output, saved.model, self.runner, level, self.precision
+            return lambda: narrowing.in_runtime(
+                self.program, case.inputs, output, saved.onnx, self.runner, level, self.precision
             )
+
+        if self.shipped.onnx is None:
+            evidence = "Each node is right alone, so the fault is in how OpenVINO joins them."
+            return Diagnosis("runtime-optimizer", evidence, suspects(self.shipped, "default"))
 
         lower_levels = self.runner.worker.describe().lower_optimizations
         if lower_levels and is_right(self.shipped, "none"):
@@ -144,8 +150,9 @@ class Ladder:
             workaround = "optimize=False" if is_right(plain, "default") else ""
             evidence = "The model is right before onnxscript's optimizer, and wrong after it."
             return Diagnosis("optimizer", evidence, suspects(self.shipped, "none"), workaround)
-        with self.runner.saved(self.exporter.translate(self.program.exported)) as raw:
-            if raw.model.opset_imports != plain.model.opset_imports and is_right(raw, "none"):
+        unconverted = self.exporter.translate(self.program.exported)
+        with removed_afterwards(self.runner.save(unconverted)) as raw:
+            if unconverted.opset_imports.get("") != self.exporter.opset and is_right(raw, "none"):
                 evidence = (
                     f"The model is right until its conversion to opset {self.exporter.opset}."
                 )

@@ -1,9 +1,10 @@
-"""Running whole ONNX models, with their weights, in a worker."""
+"""Running whole models, with their weights, in a worker."""
 
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from opcheck.exporter import fx_route
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
@@ -21,8 +23,13 @@ _TIMES_NODE_TIMEOUT = 5
 
 @dataclass(frozen=True)
 class SavedModel:
-    model: ir.Model
     path: Path
+    onnx: ir.Model | None = None
+    """None on the route that has no ONNX."""
+
+    @property
+    def feeds(self) -> Callable[[Sequence[Any]], dict[str, Any]]:
+        return functools.partial(feeds_for, self.onnx) if self.onnx else fx_route.feeds_in_order
 
 
 class ModelRunner:
@@ -37,17 +44,12 @@ class ModelRunner:
         """With the weights in a file of their own, so that protobuf's 2 GB limit does not apply."""
         path = self.worker.folder / f"model_{next(self._numbers)}.onnx"
         ir.save(model, path, external_data=f"{path.name}.data")
-        return SavedModel(model, path)
+        return SavedModel(path, model)
 
-    @contextlib.contextmanager
-    def saved(self, model: ir.Model) -> Iterator[SavedModel]:
-        saved = self.save(model)
-        try:
-            yield saved
-        finally:
-            for path in saved.path.parent.glob(f"{saved.path.name}*"):
-                with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
-                    path.unlink()
+    def save_fx(self, outputs: Sequence[torch.fx.Node], *, static: bool = False) -> SavedModel:
+        path = self.worker.folder / f"model_{next(self._numbers)}.pt"
+        fx_route.pack_program(self._program, outputs, path, static=static)
+        return SavedModel(path)
 
     def load_in_background(self, saved: SavedModel) -> None:
         def load() -> None:
@@ -71,7 +73,7 @@ class ModelRunner:
         try:
             outputs = self.worker.run(
                 str(saved.path),
-                feeds_for(saved.model, self._program.onnx_inputs(inputs)),
+                saved.feeds(self._program.onnx_inputs(inputs)),
                 timeout=timeout or self.timeout,
                 optimization=optimization,
                 runtime=runtime,
@@ -79,6 +81,16 @@ class ModelRunner:
         except RuntimeFailure as failure:
             return failure
         return [tensors.from_array(output).clone() for output in outputs]
+
+
+@contextlib.contextmanager
+def removed_afterwards(saved: SavedModel) -> Iterator[SavedModel]:
+    try:
+        yield saved
+    finally:
+        for path in saved.path.parent.glob(f"{saved.path.name}*"):
+            with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
+                path.unlink()
 
 
 def feeds_for(model: ir.Model, values: Sequence[Any]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcheck.exporter.steps import computed_values
 from opcheck.fx import tensors
+from opcheck.fx.call import is_assertion
 from opcheck.fx.graph import Site, run_call
 from opcheck.fx.program import Program
 from opcheck.judge.compare import distance, magnitudes
 from opcheck.judge.model import OutputJudge, Precision
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
-from opcheck.validation.model_runner import ModelRunner
+from opcheck.validation.model_runner import ModelRunner, SavedModel, removed_afterwards
 
 MOST_SUSPECTS = 4
 _SECONDS = 60.0
@@ -26,8 +27,7 @@ _SAMPLE_SIZE = 512
 
 def without_assertions(site: Site, values: list[Any]) -> Any:
     """Evaluate a captured graph as the exporter will: without the guards that torch inferred."""
-    asserts = site.call.op.startswith(("aten._assert", "aten.sym_constrain_range"))
-    return None if asserts else run_call(site.call, values, without_assertions)
+    return None if is_assertion(site.call.op) else run_call(site.call, values, without_assertions)
 
 
 class _Finished(Exception):
@@ -119,11 +119,11 @@ def in_graph(program: Program, inputs: Sequence[Any], output: int, trace: Trace)
     return varying[:2]
 
 
-def in_onnx(
+def in_runtime(
     program: Program,
     inputs: Sequence[Any],
     output: int | None,
-    model: ir.Model,
+    model: ir.Model | None,
     runner: ModelRunner,
     optimization: Optimization,
     precision: Precision,
@@ -132,9 +132,14 @@ def in_onnx(
     named = _values_by_node(program, model)
     deadline = time.monotonic() + _SECONDS
 
+    def cut_at(*nodes: torch.fx.Node) -> SavedModel:
+        if model is None:
+            return runner.save_fx(nodes)
+        return runner.save(_cut(model, [named[node] for node in nodes]))
+
     def is_wrong(node: torch.fx.Node, *also: torch.fx.Node) -> bool:
         expected = values_at(program, inputs, [node])
-        with runner.saved(_cut(model, [named[n] for n in (node, *also)])) as cut:
+        with removed_afterwards(cut_at(node, *also)) as cut:
             actual = runner.run(cut, inputs, optimization)
         judge = OutputJudge(expected, precision, list)
         return isinstance(actual, RuntimeFailure) or judge.judge(actual[:1]) is not None
@@ -176,8 +181,8 @@ def _first_wrong(
     return wrong
 
 
-def _values_by_node(program: Program, model: ir.Model) -> dict[torch.fx.Node, str]:
-    names = computed_values(model)
+def _values_by_node(program: Program, model: ir.Model | None) -> dict[torch.fx.Node, str]:
+    names = computed_values(model) if model else {n.name: n.name for n in program.graph.nodes}
     return {
         node: names[node.name]
         for node in program.graph.nodes

@@ -77,7 +77,7 @@ class Session:
         self,
         args: Any,
         settings: Mapping[str, Any],
-        exported: torch.onnx.ONNXProgram | Exception,
+        exported: torch.onnx.ONNXProgram | Exception | None,
         progress: OnProgress,
     ) -> Report:
         """Never raises: opcheck's own errors become part of the report."""
@@ -100,7 +100,7 @@ class Session:
         self,
         args: Any,
         settings: Mapping[str, Any],
-        exported: torch.onnx.ONNXProgram | Exception,
+        exported: torch.onnx.ONNXProgram | Exception | None,
         progress: OnProgress,
         found: Findings,
     ) -> None:

@@ -18,7 +18,7 @@ class Subject:
     exporter: Exporter
     origin: Location | None
     """Where to point when a result has no line of its own."""
-    exported: torch.onnx.ONNXProgram | Exception
-    """What the export returned or raised."""
+    exported: torch.onnx.ONNXProgram | Exception | None
+    """What the export returned or raised. None if no runtime needs ONNX."""
     file: Path | None = None
     """Where it was saved, weights included."""

@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 
 from opcheck import messages, rules
-from opcheck.exporter.lowering import Lowered
 from opcheck.exporter.steps import computed_values
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
@@ -26,7 +25,7 @@ class Verdicts:
     ledger: Ledger
     origin: Location | None
     shipped: ir.Model | None
-    """None if the export raised."""
+    """None if the export raised, or the route has no ONNX."""
     shipped_ran_example: bool
 
     def findings(self, site: Site) -> list[Finding]:
@@ -40,7 +39,7 @@ class Verdicts:
             "node": site.name,
             "op": call.op,
             "module": source.module_of(site.node),
-            "onnx_ops": lowered.ops if isinstance(lowered, Lowered) else (),
+            "onnx_ops": () if isinstance(lowered, Outcome) else lowered.ops,
         }
         excuse = self._excuse(site)
         if record.compared_on and not record.findings and not excuse:
@@ -54,7 +53,7 @@ class Verdicts:
             inputs=tuple(str(tensors.info(value)) for value in call.inputs),
         )
         if record.findings and not excuse:
-            text = lowered.text if isinstance(lowered, Lowered) else ""
+            text = "" if isinstance(lowered, Outcome) else lowered.text
             compared_on = tuple(record.compared_on)
             return messages.failed(
                 record.findings, "node", onnx=text, compared_on=compared_on, **fields

@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from opcheck import messages, rules
 from opcheck.fx import source
 from opcheck.fx.graph import Site
+from opcheck.fx.program import Program
 from opcheck.judge import instability, promises
 from opcheck.judge.compare import Difference
-from opcheck.judge.model import OutputJudge
+from opcheck.judge.model import OutputJudge, Precision
 from opcheck.options import Tolerance
 from opcheck.results import Finding, Location, Result
 from opcheck.runtimes.protocol import RuntimeFailure
@@ -21,6 +21,7 @@ from opcheck.validation.input_sets import InputSet
 from opcheck.validation.ladder import Diagnosis, Ladder, Problem
 from opcheck.validation.ledger import add_finding
 from opcheck.validation.narrowing import MOST_SUSPECTS
+from opcheck.validation.reference import Reference
 
 _NO_MODULE = "The exported program is the reference, since the module is not kept."
 
@@ -31,6 +32,31 @@ class ModelEvidence:
 
     case: InputSet
     suspects: Sequence[Site]
+
+
+def output_judge(
+    case: InputSet,
+    program: Program,
+    reference: Reference,
+    precision: Precision,
+    tolerance: Tolerance | None,
+) -> OutputJudge:
+    def movements() -> Iterator[list[torch.Tensor]]:
+        yield from instability.rounding_noise(lambda evaluate: program.run(case.inputs, evaluate))
+        with contextlib.suppress(Exception):  # Many models hard-code a dtype.
+            yield from instability.movement(reference.run_in_double(case.inputs), case.expected)
+
+    random = _unknowable_outputs(program)
+    return OutputJudge(case.expected, precision, movements, random=random, tolerance=tolerance)
+
+
+def _unknowable_outputs(program: Program) -> set[int]:
+    unknowable = program.graph.downstream(
+        node
+        for node, site in program.graph.sites.items()
+        if promises.is_random(site.call) or promises.is_opaque(site.call)
+    )
+    return {index for index, node in enumerate(program.outputs) if node in unknowable}
 
 
 class WholeModel:
@@ -45,14 +71,7 @@ class WholeModel:
         """By stage."""
         self.ran_example = False
 
-        calls = {site.node: site.call for site in program.graph.sites.values()}
-        self._opaque = any(map(promises.is_opaque, calls.values()))
-        unknowable = program.graph.downstream(
-            node
-            for node, call in calls.items()
-            if promises.is_random(call) or promises.is_opaque(call)
-        )
-        self._random = {i for i, node in enumerate(program.outputs) if node in unknowable}
+        self._random = _unknowable_outputs(program)
         self._all_random = len(self._random) == len(program.outputs) > 0
 
     def check(self, cases: Iterable[InputSet]) -> None:
@@ -75,7 +94,8 @@ class WholeModel:
         if not compared_on:
             rule = rules.ILL_CONDITIONED if self._unstable_share else rules.NO_VALID_INPUTS
             if self._all_random:
-                rule = rules.NO_PYTORCH_MEANING if self._opaque else rules.RANDOM
+                opaque = any(promises.is_opaque(site.call) for site in self._program.sites)
+                rule = rules.NO_PYTORCH_MEANING if opaque else rules.RANDOM
             return messages.bypassed(rule, "model", location=origin)
         remarks = [] if self._ladder.reference.is_module else [_NO_MODULE]
         if self._random:
@@ -88,12 +108,8 @@ class WholeModel:
 
     def _check(self, case: InputSet) -> bool:
         ladder = self._ladder
-        judge = OutputJudge(
-            case.expected,
-            ladder.precision,
-            lambda: self._movements(case),
-            random=self._random,
-            tolerance=self._tolerance,
+        judge = output_judge(
+            case, self._program, ladder.reference, ladder.precision, self._tolerance
         )
         actual = ladder.runner.run(ladder.shipped, case.inputs, "default")
         problem = actual if isinstance(actual, RuntimeFailure) else judge.judge(actual)
@@ -109,15 +125,6 @@ class WholeModel:
             self.findings, self._finding(case, problem, ladder.diagnose(case, judge, problem))
         )
         return False
-
-    def _movements(self, case: InputSet) -> Iterator[list[torch.Tensor]]:
-        def run(evaluate: Any) -> list[Any]:
-            return self._program.run(case.inputs, evaluate)
-
-        yield from instability.rounding_noise(run)
-        with contextlib.suppress(Exception):  # Many models hard-code a dtype.
-            exact = self._ladder.reference.run_in_double(case.inputs)
-            yield from instability.movement(exact, case.expected)
 
     def _finding(self, case: InputSet, problem: Problem, diagnosis: Diagnosis) -> Finding:
         outcome = Outcome.of(problem)

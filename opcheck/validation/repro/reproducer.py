@@ -68,7 +68,9 @@ class Reproducer:
             key = failure_key(site.call.op, finding)
             if key not in done:
                 evidence = ledger.evidence.get(key)
-                done[key] = self._guarded(self._node, site, finding, evidence, bench, made_up, sizes)
+                done[key] = self._guarded(
+                    self._node, site, finding, evidence, bench, made_up, sizes
+                )
             ledger.records[site].findings[index] = replace(finding, **done[key])
 
     def for_model(self, whole_model: WholeModel, ladder: Ladder) -> None:
@@ -90,7 +92,7 @@ class Reproducer:
 
     def _guarded(self, write: Any, *arguments: Any) -> dict[str, str]:
         """The fields to add to a finding. Failing to reproduce it must not lose the finding."""
-        if not self._options.reproductions:
+        if not self._options.reproductions or not self._worker.describe().reproduction_code:
             return {}
         self._deadline = self._deadline or time.monotonic() + _SECONDS_IN_ALL
         try:

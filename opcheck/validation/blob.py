@@ -1,0 +1,79 @@
+"""Compiling a program for OpenVINO, and trying the blob before anyone gets it."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from opcheck.errors import InputError, root_cause
+from opcheck.exporter import fx_route
+from opcheck.exporter.steps import Arguments
+from opcheck.fx import tensors
+from opcheck.fx.call import fits
+from opcheck.fx.program import Program
+from opcheck.judge.model import Precision
+from opcheck.options import Options
+from opcheck.probes.materialized import ordinary
+from opcheck.probes.sizes import example_sizes
+from opcheck.runtimes.catalogue import OPENVINO_FX
+from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.runtimes.worker import Worker
+from opcheck.validation.bench import Outcome
+from opcheck.validation.input_sets import InputSet
+from opcheck.validation.model_runner import ModelRunner, SavedModel
+from opcheck.validation.reference import Reference
+from opcheck.validation.whole_model import output_judge
+
+
+def arguments_for(exported: torch.export.ExportedProgram) -> Arguments:
+    """The program's example inputs, or, where it has kept none, some made from its metadata."""
+    if exported.example_inputs is not None and tensors.has_data(exported.example_inputs):
+        return exported.example_inputs
+    metadata = [node.meta.get("val") for node in Program(fx_route.plain_aten(exported)).inputs]
+    sizes = example_sizes(metadata, exported.range_constraints)
+
+    def made_up(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return sizes.evaluate(value)
+        shape = [sizes.evaluate(size) for size in value.shape]
+        # 0 and 1 are valid as nearly any index, token or mask.
+        return ordinary(shape, torch.bool if tensors.is_integer(value) else value.dtype).to(
+            value.dtype
+        )
+
+    torch.default_generator.manual_seed(0)
+    arguments: Arguments = pytree.tree_unflatten(map(made_up, metadata), exported.call_spec.in_spec)
+    return arguments
+
+
+def verified_blob(
+    exported: torch.export.ExportedProgram,
+    module: torch.nn.Module | None,
+    arguments: Arguments,
+    options: Options,
+) -> bytes | Outcome:
+    """The blob, or what is wrong with it. The module, if there is one, is the reference."""
+    program = Program(fx_route.plain_aten(exported))
+    if not program.has_weights:
+        raise InputError("The program has no weights, so there is nothing to compile.")
+    reference = Reference(module or program.exported, arguments, program)
+    if not all(map(fits, [node.meta.get("val") for node in program.inputs], reference.example)):
+        raise InputError("The example inputs do not have the program's shapes and dtypes.")
+    try:
+        case = InputSet("example", reference.example, reference.run_real(reference.example))
+    except Exception as error:
+        raise InputError(f"PyTorch cannot run the program: {root_cause(error)}") from error
+
+    with Worker(OPENVINO_FX, options.runtime_options) as worker:
+        runner = ModelRunner(worker, program, options.timeout)
+        precision = Precision(program.live, worker.describe().settings)
+        packed = runner.save_fx(program.outputs, static=True)
+        blob = SavedModel(packed.path.with_suffix(".blob"))
+        try:
+            worker.call("write_blob", str(packed.path), str(blob.path), timeout=runner.timeout)
+        except RuntimeFailure as failure:
+            return Outcome.of(failure)
+        actual = runner.run(blob, case.inputs, "default")
+        judge = output_judge(case, program, reference, precision, options.tolerance)
+        problem = actual if isinstance(actual, RuntimeFailure) else judge.judge(actual)
+        return Outcome.of(problem) if problem else blob.path.read_bytes()
