@@ -74,6 +74,11 @@ class Options:
     def tolerance(self) -> Tolerance | None:
         return None if self.rtol is None or self.atol is None else (self.rtol, self.atol)
 
+    @property
+    def runtime_settings(self) -> dict[str, str]:
+        providers = {"providers": ",".join(self.providers)} if self.providers else {}
+        return {**self.runtime_options, **providers}
+
     def tolerance_for(self, op: str, module: str) -> Tolerance | None:
         """The user's tolerance for a node: its op's, else its module's, else the general one."""
         for name, table in ((op, self.op_tolerances), (module, self.module_tolerances)):

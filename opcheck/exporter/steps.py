@@ -31,6 +31,10 @@ class Exporter:
             registry.register_op(op, translation)
         return registry
 
+    def translated_aten_ops(self) -> tuple[str, ...]:
+        targets = (found[0].fx_target for found in self.registry.functions.values())
+        return tuple(sorted(op for op in map(str, targets) if op.startswith("aten.")))
+
     def arguments(self, model: Any, args: Any) -> tuple[Arguments, Any]:
         """The arguments and the dynamic shapes, as the exporter hands them to ``torch.export``."""
         args, kwargs = split_arguments(args, self.settings.get("kwargs"))

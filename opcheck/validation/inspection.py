@@ -22,7 +22,7 @@ from opcheck.results import Finding, Result
 from opcheck.runtimes.catalogue import OPENVINO_FX
 from opcheck.runtimes.worker import Worker
 from opcheck.validation import failed_export
-from opcheck.validation.bench import Bench, Outcome
+from opcheck.validation.bench import Bench
 from opcheck.validation.findings import Findings
 from opcheck.validation.input_sets import InputSets
 from opcheck.validation.ladder import Ladder
@@ -107,7 +107,7 @@ class _Inspection:
         subject, program, ledger, found = self._subject, self._program, self._ledger, self._found
         found.graph = describe_program(program)
         ladder = self._start_ladder()
-        self._find_untranslatable()
+        self._walker.find_untranslatable()
         whole_model = WholeModel(ladder, self._options.tolerance) if ladder else None
         own_error = None
         other_sizes = self._assumed_sizes()
@@ -186,12 +186,6 @@ class _Inspection:
                 subject.model, subject.args, for_onnx=self._bench.takes_onnx
             ),
         )
-
-    def _find_untranslatable(self) -> None:
-        """This needs no inputs, so it holds for every node, whichever probes reach it."""
-        for site in self._program.sites:
-            if isinstance(outcome := self._bench.lowered(site.call), Outcome):
-                self._ledger.enter([site], "example", outcome)
 
     def _check_activations(self, sets: InputSets, whole_model: WholeModel | None) -> None:
         probes = self._options.probes

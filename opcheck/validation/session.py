@@ -50,9 +50,7 @@ class Session:
         """Raises ``InputError`` for a runtime, provider or runtime option that cannot be had."""
         options = self._options
         catalogue.require_known(options.runtime)
-        settings = dict(options.runtime_options)
-        if options.providers:
-            settings["providers"] = ",".join(options.providers)
+        settings = options.runtime_settings
         with contextlib.ExitStack() as stack:
             try:
                 for _ in range(2 if _is_large(self._model) else 1):
@@ -81,7 +79,7 @@ class Session:
         progress: OnProgress,
     ) -> Report:
         """Never raises: opcheck's own errors become part of the report."""
-        found = Findings(versions=_versions())
+        found = Findings(versions=package_versions())
         try:
             with isolation.random_state_kept(), isolation.real_tensors(), isolation.quiet():
                 self._inspect(args, settings, exported, progress, found)
@@ -129,7 +127,7 @@ class Session:
 
 
 def unchecked_torchscript(model: Any, options: Options, name: str) -> Report:
-    found = Findings(versions=_versions())
+    found = Findings(versions=package_versions())
     origin = source.origin_of(model)
     found.results.append(messages.bypassed(rules.TORCHSCRIPT, "model", location=origin))
     return Report((record(name, options, {}, found),))
@@ -156,7 +154,7 @@ def record(name: str, options: Options, settings: Mapping[str, Any], found: Find
     )
 
 
-def _versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     packages = {package: importlib.metadata.version(package) for package in _PACKAGES}
     return {"opcheck": __version__, "python": platform.python_version(), **packages}
 

@@ -32,11 +32,11 @@ class Verdicts:
         """The node's findings that are its own, and that reach the user's model."""
         return [] if self._excuse(site) else self.ledger.records[site].findings
 
-    def result(self, site: Site) -> Result:
+    def result(self, site: Site, name: str = "") -> Result:
         record, call = self.ledger.records[site], site.call
         lowered = self.bench.lowered(call)
         fields: dict[str, Any] = {
-            "node": site.name,
+            "node": name or site.name,
             "op": call.op,
             "module": source.module_of(site.node),
             "onnx_ops": () if isinstance(lowered, Outcome) else lowered.ops,

@@ -47,6 +47,12 @@ class Walker:
         self.constants: dict[Site, dict[int, Any]] = {}
         """For each call, by slot: the one-element inputs that no user input can change."""
 
+    def find_untranslatable(self) -> None:
+        """This needs no inputs, so it holds for every node, whichever probes reach it."""
+        for site in self._program.sites:
+            if isinstance(outcome := self._bench.lowered(site.call), Outcome):
+                self._ledger.enter([site], "example", outcome)
+
     def walk(
         self,
         inputs: Sequence[Any],

@@ -1,0 +1,1 @@
+"""PyTorch's own operator samples, taken through the node checks."""
