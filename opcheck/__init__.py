@@ -5,12 +5,15 @@ The names in ``__all__`` are the public API. Submodules are private.
 
 from opcheck.api import check, export
 from opcheck.errors import InputError
+from opcheck.old_flag import ExportOptions, dynamo_export
 from opcheck.options import Options
 from opcheck.report import Report
 from opcheck.results import Result, Run
 from opcheck.version import __version__
+from opcheck.watching import watch
 
 __all__ = [
+    "ExportOptions",
     "InputError",
     "Options",
     "Report",
@@ -18,5 +21,7 @@ __all__ = [
     "Run",
     "__version__",
     "check",
+    "dynamo_export",
     "export",
+    "watch",
 ]

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from opcheck import checking_state
 from opcheck.errors import InputError, unknown
 from opcheck.options import Options
+from opcheck.regression import settings as project
+from opcheck.regression.suppression import suppressed
 from opcheck.report import Report, joined
 from opcheck.targets import Target
 
@@ -32,13 +35,14 @@ def export(
     import torch
 
     settings = {"f": f, **export_kwargs}
-    if not isinstance(op_level_debug, bool | Options):
-        raise InputError(f"op_level_debug must be a bool or an Options, not {op_level_debug!r}.")
-    if op_level_debug is False:
-        return _with_diagnostics(torch.onnx.export(model, args, **settings), None)
+    if require_flag(op_level_debug) is False:
+        program = torch.onnx.export(model, args, **settings)
+        # Inside watch(), it was checked all the same.
+        return _with_diagnostics(program, getattr(program, "diagnostics", None))
 
-    options = Options() if op_level_debug is True else op_level_debug
-    outcome, report = checked_export(torch.onnx.export, model, args, settings, options)
+    own = project.nearest()
+    options = own.options(op_level_debug if isinstance(op_level_debug, Options) else None)
+    outcome, report = checked_export(torch.onnx.export, model, args, settings, options, own)
     publish(report, Path(options.log or default_log(report.runs[0].model)))
     if isinstance(outcome, Exception):
         raise outcome
@@ -57,11 +61,13 @@ def check(
 
     A failed export is a result, not an exception. Nothing is written until ``Report.save``.
     """
-    if not isinstance(options, Options | None):
-        raise InputError(f"options must be an opcheck.Options, not {type(options).__name__}.")
-    return check_target(
-        Target(model, args, {"kwargs": kwargs, **export_kwargs}), options or Options()
-    )
+    target = Target(model, args, {"kwargs": kwargs, **export_kwargs})
+    return check_with_settings(target, options, project.nearest())
+
+
+def check_with_settings(target: Target, options: Options | None, own: project.Settings) -> Report:
+    report = check_target(target, own.options(require_options(options)))
+    return suppressed(report, own)
 
 
 def check_target(target: Target, *each_runtime: Options) -> Report:
@@ -81,7 +87,7 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
         settings = {"opset_version": outcome.model.opset_imports.get(""), **settings, "f": None}
 
     name = target.name or _name(model, settings)
-    with contextlib.ExitStack() as stack:
+    with checking_state.checking(), contextlib.ExitStack() as stack:
         sessions = [
             stack.enter_context(Session(model, options, name, target.origin))
             for options in each_runtime
@@ -105,6 +111,7 @@ def checked_export(
     args: Any,
     settings: dict[str, Any],
     options: Options,
+    own: project.Settings,
 ) -> tuple[Any, Report]:
     """What the export returned or raised, with ``diagnostics`` on it, and the report."""
     import torch
@@ -113,15 +120,19 @@ def checked_export(
     from opcheck.validation.session import Session, unchecked_torchscript
 
     if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
-        with Session(model, options, _name(model, settings)) as session:
+        with checking_state.checking(), Session(model, options, _name(model, settings)) as session:
             outcome = _outcome_of(run_export, model, args, settings)
             with progress_bar() as progress:
                 report = session.examine(args, settings, outcome, progress)
     else:
         text = "opcheck does not check a TorchScript export (dynamo=False). Use dynamo=True."
         warnings.warn(text, stacklevel=3)
-        outcome = run_export(model, args, **settings)
+        with checking_state.checking():
+            outcome = run_export(model, args, **settings)
         report = unchecked_torchscript(model, options, _name(model, settings))
+    report = suppressed(report, own)
+    for listener in checking_state.listeners:
+        listener(report)
     return _with_diagnostics(outcome, report), report
 
 
@@ -141,6 +152,25 @@ def publish(report: Report, log: Path) -> None:
 
 def default_log(name: str) -> Path:
     return Path("reports", f"{name}.sarif")
+
+
+def require_flag(flag: object) -> bool | Options:
+    if not isinstance(flag, bool | Options):
+        raise InputError(f"op_level_debug must be a bool or an Options, not {flag!r}.")
+    return flag
+
+
+def require_options(options: object) -> Options | None:
+    if not isinstance(options, Options | None):
+        raise InputError(f"options must be an opcheck.Options, not {type(options).__name__}.")
+    return options
+
+
+def require_good_input(report: Report) -> Report:
+    for run in report.runs:
+        if run.input_error:
+            raise InputError(run.input_error)
+    return report
 
 
 def _outcome_of(export: Callable[..., Any], model: Any, args: Any, settings: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """What a check found, as plain frozen data. Field names, in camel case, are the log's keys."""
 
 import math
+from collections import Counter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -212,10 +213,15 @@ class Run(Record, frozen=True, kw_only=True):
         return next((result for result in self.results if result.scope == "model"), None)
 
     @property
+    def node_counts(self) -> Counter[Verdict]:
+        omitted = sum(sum(parts.values()) for parts in self.omitted_passes.values())
+        return Counter(result.verdict for result in self.nodes) + Counter({"pass": omitted})
+
+    @property
     def coverage(self) -> float:
         """The share of nodes that got a pass or a fail."""
-        counted = self.nodes or self.results
-        return sum(r.verdict != "bypass" for r in counted) / len(counted) if counted else 0.0
+        counts = self.node_counts or Counter(result.verdict for result in self.results)
+        return (counts["pass"] + counts["fail"]) / counts.total() if counts else 0.0
 
     @property
     def unfinished(self) -> bool:
@@ -249,5 +255,6 @@ class Run(Record, frozen=True, kw_only=True):
             return 1
         if self.errors:
             return 3
-        unchecked = self.unfinished or all(result.verdict == "bypass" for result in self.results)
+        compared = self.omitted_passes or any(r.verdict != "bypass" for r in self.results)
+        unchecked = self.unfinished or not compared
         return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

@@ -27,10 +27,12 @@ class Target:
     origin: Location | None = None
 
 
-def load(text: str) -> Target:
+def load(text: str, /, **arguments: Any) -> Target:
     if text.endswith(".pt2"):
+        if arguments:
+            raise InputError(f"{text} is a saved program, which takes no arguments.")
         return _load_program(Path(text))
-    builder, built = call(text)
+    builder, built = call(text, **arguments)
     shaped = isinstance(built, tuple | list) and len(built) in (2, 3)
     if not shaped or not all(isinstance(extra, Mapping) for extra in built[2:]):
         found = type(built).__name__
@@ -44,18 +46,36 @@ def load(text: str) -> Target:
     return Target(built[0], built[1], dict(*built[2:]), origin=definition_of(builder))
 
 
-def call(text: str) -> tuple[Callable[[], Any], Any]:
+def call(text: str, /, **arguments: Any) -> tuple[Callable[[], Any], Any]:
     """The function that ``file.py:function`` or ``module:function`` names, and its result."""
-    where, colon, name = text.rpartition(":")
-    if not colon or not where or not name.isidentifier():
-        raise InputError(f"{text!r} names no function. Give {_FORMS}.")
-    is_file = where.endswith(".py") or os.sep in where
+    where, name, is_file = _parts(text)
     module = _run(where, lambda: _import_file(Path(where)) if is_file else _import_module(where))
     function = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise unknown(f"function in {where}:", name, defined or ["none"])
-    return function, _run(text, function)
+    return function, _run(text, lambda: function(**arguments))
+
+
+def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
+    """The target with its file, if it names one, taken from the folder; and that file."""
+    # A suite that was written on Windows runs on Linux too.
+    text = text.replace("\\", "/")
+    if text.endswith(".pt2"):
+        return str(folder / text), folder / text
+    where, name, is_file = _parts(text)
+    return (f"{folder / where}:{name}", folder / where) if is_file else (text, None)
+
+
+def short_name(text: str) -> str:
+    return Path(text).stem if text.endswith(".pt2") else _parts(text)[1]
+
+
+def _parts(text: str) -> tuple[str, str, bool]:
+    where, colon, name = text.rpartition(":")
+    if not colon or not where or not name.isidentifier():
+        raise InputError(f"{text!r} names no function. Give {_FORMS}.")
+    return where, name, where.endswith(".py") or os.sep in where
 
 
 def _run(what: str, action: Callable[[], Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import check, show
+from opcheck.cli import check, diff, merge, run, show, suite
 from opcheck.cli.flag_groups import with_flag_groups
 from opcheck.errors import InputError
 from opcheck.version import __version__
@@ -20,8 +20,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     epilog="Exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 too little checked.",
 )
-for command in (check.check, show.show):
+for command in (check.check, show.show, diff.diff, suite.suite, merge.merge):
     app.command()(with_flag_groups(command))
+app.command(context_settings=run.CONTEXT)(with_flag_groups(run.run))
 
 
 def _print_version(wanted: bool) -> None:

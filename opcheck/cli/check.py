@@ -9,8 +9,7 @@ from opcheck import api, targets
 from opcheck.cli.check_flags import CheckFlags
 from opcheck.cli.flag_groups import flag
 from opcheck.cli.output_flags import OutputFlags
-from opcheck.errors import InputError
-from opcheck.options import Options
+from opcheck.cli.regression_flags import RegressionFlags
 
 TargetArgument = Annotated[
     str,
@@ -26,21 +25,18 @@ def check(
     target: TargetArgument,
     outputs: OutputFlags,
     checking: CheckFlags,
+    regression: RegressionFlags,
     inputs: Annotated[
         str | None, flag("Returns a list of further input sets.", metavar="FILE.py:FUNCTION")
     ] = None,
 ) -> None:
     """Export a model, and check every node and the whole of it."""
-    each_runtime = checking.options(Options())
-    outputs.refuse_early(api.default_log("model"))
+    review = regression.begin(outputs, api.default_log("model"))
+    each_runtime = checking.options(review.options)
     loaded = targets.load(target)
     if inputs:
         input_sets = targets.call(inputs)[1]
         each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
 
-    report = api.check_target(loaded, *each_runtime)
-    for run in report.runs:
-        if run.input_error:
-            raise InputError(run.input_error)
-    outputs.deliver(report, api.default_log(report.runs[0].model))
-    raise typer.Exit(report.status)
+    report = api.require_good_input(api.check_target(loaded, *each_runtime))
+    raise typer.Exit(review.finish(report, api.default_log(report.runs[0].model), partial=True))

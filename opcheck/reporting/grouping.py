@@ -27,11 +27,13 @@ def group_results(results: Iterable[Result]) -> list[Group]:
     """Errors, then warnings, then bypasses; nodes before the model. Passes are left out."""
     groups: dict[tuple[object, ...], list[Result]] = {}
     for result in results:
+        story = (result.rule_id, result.change, result.suppression)
         if result.verdict == "fail":
-            key: tuple[object, ...] = (result.rule_id, result.op, result.stage, result.level)
-            groups.setdefault(key, []).append(result)
+            groups.setdefault((*story, result.op, result.stage, result.level), []).append(result)
         elif result.verdict == "bypass":
-            groups.setdefault((result.rule_id, result.scope), []).append(result)
+            # Each failed job has its own cause.
+            cause = result.message if result.reason == "job-failed" else ""
+            groups.setdefault((*story, result.scope, cause), []).append(result)
     ranks = {"error": 0, "warning": 1, "none": 2}
     ordered = sorted(groups.values(), key=lambda g: (ranks[g[0].level], g[0].scope == "model"))
     return [Group(tuple(members)) for members in ordered]

@@ -44,13 +44,16 @@ def _run(run: dict[str, Any], path: Path) -> Run:
     base = run.get("originalUriBaseIds", {}).get(sarif_format.ROOT)
     root = _path(base["uri"], "") if base else ""
     invocation = run["invocations"][0]
+    results = [_result(result, root) for result in run["results"]]
     fields = {
         **run["properties"],
         "root": root,
-        "results": [_result(result, root) for result in run["results"]],
+        "results": [result for result in results if result.get("change") != "fixed"],
         "errors": [_text(note) for note in invocation.get("toolExecutionNotifications", ())],
         "inputError": " ".join(map(_text, invocation.get("toolConfigurationNotifications", ()))),
     }
+    if "baseline" in fields:
+        fields["baseline"]["fixed"] = [each for each in results if each.get("change") == "fixed"]
     return msgspec.convert(fields, Run)
 
 

@@ -1,7 +1,7 @@
 """Runs to SARIF 2.1.0."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote
@@ -12,15 +12,18 @@ import sarif_om as om
 from msgspec.structs import replace
 
 from opcheck.reporting import sarif_format
+from opcheck.reporting.fingerprints import KEY, fault_of, fingerprints, place_of
 from opcheck.results import Location, Result, Run
 from opcheck.rules import RULES, Rule
 from opcheck.version import __version__
 
 
 def encode(runs: Iterable[Run]) -> bytes:
-    log = om.SarifLog(
-        version="2.1.0", schema_uri=sarif_format.SCHEMA, runs=[_run(run) for run in runs]
-    )
+    return encode_log([_run(run) for run in runs])
+
+
+def encode_log(runs: list[om.Run]) -> bytes:
+    log = om.SarifLog(version="2.1.0", schema_uri=sarif_format.SCHEMA, runs=runs)
     return msgspec.json.encode(log_to_json(log)) + b"\n"
 
 
@@ -52,27 +55,35 @@ def _fields(cls: Any) -> list[tuple[str, str, Any]]:
     ]
 
 
-def _run(run: Run) -> om.Run:
-    rule_ids = sorted({result.rule_id for result in run.results} & RULES.keys())
+def tool(results: Iterable[Result]) -> om.Tool:
+    rule_ids = sorted({result.rule_id for result in results} & RULES.keys())
     driver = om.ToolComponent(
         name=sarif_format.TOOL,
         version=__version__,
         semantic_version=__version__,
         rules=[_rule(RULES[rule_id]) for rule_id in rule_ids],
     )
+    return om.Tool(driver=driver)
+
+
+def _run(run: Run) -> om.Run:
+    results = (*run.results, *(run.baseline.fixed if run.baseline else ()))
     invocation = om.Invocation(
-        execution_successful=not run.errors and not run.input_error,
-        tool_execution_notifications=_notifications(run.errors),
-        tool_configuration_notifications=_notifications(filter(None, [run.input_error])),
+        execution_successful=not (run.errors or run.input_error or run.unfinished),
+        tool_execution_notifications=notifications(run.errors),
+        tool_configuration_notifications=notifications(filter(None, [run.input_error])),
     )
-    properties = msgspec.to_builtins(replace(run, results=(), errors=(), input_error="", root=""))
+    baseline = run.baseline and replace(run.baseline, fixed=())
+    properties = msgspec.to_builtins(
+        replace(run, results=(), errors=(), input_error="", root="", baseline=baseline)
+    )
     root = {"uri": Path(run.root).as_uri().removesuffix("/") + "/"} if run.root else None
     return om.Run(
-        tool=om.Tool(driver=driver),
+        tool=tool(results),
         automation_details=om.RunAutomationDetails(id=f"opcheck/{run.model}/{run.runtime}/"),
         invocations=[invocation],
         original_uri_base_ids={sarif_format.ROOT: root} if root else None,
-        results=[_result(result, run.root) for result in run.results],
+        results=list(_results(results, run)),
         properties={"formatVersion": sarif_format.FORMAT_VERSION, **properties, "seed": run.seed},
     )
 
@@ -89,8 +100,23 @@ def _rule(rule: Rule) -> om.ReportingDescriptor:
     )
 
 
-def _notifications(texts: Iterable[str]) -> list[om.Notification] | None:
-    return [om.Notification(level="error", message=_message(text)) for text in texts] or None
+def notifications(texts: Iterable[str]) -> list[om.Notification] | None:
+    return [om.Notification(level="error", message=message(text)) for text in texts] or None
+
+
+def _results(results: Sequence[Result], run: Run) -> Iterator[om.Result]:
+    # The format wants suppressions, and baseline states, on every result of a run or on none.
+    any_suppressed = any(result.suppression for result in results)
+    identities = ((run.model, run.runtime, *fault_of(r), *place_of(r)) for r in results)
+    for result, fingerprint in zip(results, fingerprints(identities), strict=True):
+        written = _result(result, run.root)
+        written.partial_fingerprints = {KEY: fingerprint}
+        if run.baseline:
+            written.baseline_state = sarif_format.BASELINE_STATES.get(result.change, "unchanged")
+        if any_suppressed:
+            known = om.Suppression(kind="external", justification=result.suppression)
+            written.suppressions = [known] if result.suppression else []
+        yield written
 
 
 def _result(result: Result, root: str) -> om.Result:
@@ -107,10 +133,10 @@ def _result(result: Result, root: str) -> om.Result:
         rule_id=result.rule_id,
         kind=sarif_format.KINDS[result.verdict],
         level=result.level,
-        message=_message(result.message),
+        message=message(result.message),
         locations=[_location(result.location, root)] if result.location else None,
         related_locations=[_location(place, root) for place in dict.fromkeys(suspects)] or None,
-        stacks=[om.Stack(message=_message("Python stack"), frames=frames)] if frames else None,
+        stacks=[om.Stack(message=message("Python stack"), frames=frames)] if frames else None,
         properties=properties,
     )
 
@@ -136,5 +162,5 @@ def _artifact(name: str, root: str) -> om.ArtifactLocation:
     return om.ArtifactLocation(uri=Path(path).as_uri() if path.is_absolute() else quote(name))
 
 
-def _message(text: str) -> om.Message:
+def message(text: str) -> om.Message:
     return om.Message(text=text.replace("{", "{{").replace("}", "}}"))

@@ -13,6 +13,8 @@ from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.side_by_side import side_by_side
 from opcheck.results import Location, Run
 
+CHANGES = ("new", "lost", "fixed", "unchanged")
+
 _MOST_LISTED = 3
 _LABELS = {
     "error": ("FAIL", "bold red"),
@@ -24,8 +26,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 def print_summary(runs: Sequence[Run], log: Path | None = None, *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
-    for line in summary_lines(runs):
-        console.print(line)
+    console.print(Text("\n").join(summary_lines(runs)))
     if log is not None:
         console.print(_line(f"Log: {log}"))
 
@@ -35,59 +36,117 @@ def plain_summary(runs: Sequence[Run]) -> str:
 
 
 def summary_lines(runs: Sequence[Run]) -> Iterator[Text]:
-    for run in runs:
-        for group in group_results(run.results):
-            yield from _group_lines(group, run.root)
+    for index, run in enumerate(runs):
+        if index:
             yield Text()
-        for error, count in Counter(run.errors).most_common(_MOST_LISTED):
-            yield _line(f"opcheck error: {error}" + (f" ({count} times)" if count > 1 else ""))
-        colour = {0: "green", 1: "red"}.get(run.status, "yellow")
-        yield _line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
-        yield _line(coverage_sentence(run))
+        yield from _finding_lines(run)
+        yield from _closing_lines(run)
     yield from map(_line, side_by_side(runs))
+    # Said once, since the runs of a log nearly always share them.
+    upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
+    for name, (old, new) in dict.fromkeys(upgrades):
+        yield _line(f"Version changed: {name} {old} -> {new}")
+    for entry in dict.fromkeys(entry for run in runs for entry in run.stale_entries):
+        yield _line(f"Stale entry in the settings, which matched nothing: {entry}", "yellow")
 
 
 def conclusion(run: Run) -> str:
-    """The answer to "is the export right?", to follow the model's name."""
-    warnings = any(result.level == "warning" for result in run.results)
-    errors = any(result.level == "error" for result in run.results)
+    """The answer to "is the export right?", or with a baseline "is it worse?"."""
+    counted = [result for result in run.results if run.counts_against(result)]
+    active = {result.level for result in run.results if not result.suppression}
     match run.status:
+        case 0 if run.baseline:
+            return "no regression."
+        case 0 if "warning" in active:
+            return "no error found, but see the warnings."
+        case 0 if any(result.suppression for result in run.results):
+            return "no fault found but the known ones."
         case 0:
-            return "no error found, but see the warnings." if warnings else "no fault found."
+            return "no fault found."
+        case 1 if all(result.change == "lost" for result in counted):
+            return "coverage was lost."
+        case 1 if any(result.level == "error" for result in counted):
+            return "there are new failures." if run.baseline else "the export is wrong."
         case 1:
-            return "the export is wrong." if errors else "there are warnings, and they count."
+            return "there are warnings, and they count."
         case 2:
             return f"bad input. {run.input_error}"
         case 3:
             return "the check is incomplete, because opcheck itself failed."
+    if run.unfinished:
+        return "the check did not finish."
     return "too little was checked." if run.coverage else "nothing was checked."
 
 
+def change_counts(run: Run) -> Counter[str]:
+    """Of the fails that are not known ones, and of lost coverage."""
+    fails = (r for r in run.results if r.verdict == "fail" and not r.suppression)
+    counts = Counter(result.change for result in fails if result.change)
+    counts["lost"] = sum(result.change == "lost" for result in run.results)
+    counts["fixed"] = len(run.baseline.fixed) if run.baseline else 0
+    return counts
+
+
 def coverage_sentence(run: Run) -> str:
-    counts = Counter(result.verdict for result in run.nodes)
+    counts = run.node_counts
     model = run.whole_model
     if model is None or not model.compared_on:
         whole = "was not compared"
     else:
         whole = "was compared and " + ("matches" if model.verdict == "pass" else "fails")
     # Rounded down, so that 100% means every node.
-    coverage = int(run.coverage * 1000) / 10 if run.nodes else 0
+    coverage = int(run.coverage * 1000) / 10 if counts else 0
     return (
-        f"{len(run.nodes)} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"
+        f"{counts.total()} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"
         f" {counts['fail']} fail; coverage {coverage:g}%. The whole model {whole}."
     )
 
 
-def _group_lines(group: Group, root: str) -> Iterator[Text]:
+def _finding_lines(run: Run) -> Iterator[Text]:
+    """With a baseline: only what changed, and what keeps the run from being checked."""
+    shown = (r for r in run.results if r.change != "unchanged" or r.reason == "job-failed")
+    groups = group_results(shown)
+    for group in groups:
+        if not group.first.suppression:
+            yield from _group_lines(group, run.root)
+            yield Text()
+    for group in groups:
+        if group.first.suppression:
+            yield _heading(group, "KNOWN", "bold").append(_line(f"  {group.first.suppression}"))
+    for group in group_results(run.baseline.fixed if run.baseline else ()):
+        findings = group.first.findings
+        was = f"  Before, it {messages.headline(findings[0])}" if findings else ""
+        yield _heading(group, "FIXED", "bold green").append(_line(was))
+
+
+def _closing_lines(run: Run) -> Iterator[Text]:
+    for error, count in Counter(run.errors).most_common(_MOST_LISTED):
+        yield _line(f"opcheck error: {error}" + (f" ({count} times)" if count > 1 else ""))
+    colour = {0: "green", 1: "red"}.get(run.status, "yellow")
+    yield _line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
+    yield _line(coverage_sentence(run))
+    if run.baseline:
+        counts = change_counts(run)
+        yield _line(f"Against the baseline: {', '.join(f'{counts[c]} {c}' for c in CHANGES)}.")
+
+
+def _heading(group: Group, label: str, style: str) -> Text:
     first = group.first
-    label, style = _LABELS[first.level]
-    title = "whole model"
+    title = _some([result.sample for result in group.results if result.sample]) or "whole model"
     if first.scope == "node":
         names = [str(result.node) for result in group.results]
         count = f"{len(names)} nodes" if len(names) > 1 else "node"
         called = f", from {first.called}" if first.called and len(group.ops) == 1 else ""
         title = f"{_some(group.ops)}{called} ({count}: {_some(names)})"
-    yield Text.assemble((label, style), " ", _line(title, "bold"), (f"  {first.rule_id}", "dim"))
+    return Text.assemble((label, style), " ", _line(title, "bold"), (f"  {first.rule_id}", "dim"))
+
+
+def _group_lines(group: Group, root: str) -> Iterator[Text]:
+    first = group.first
+    label, style = _LABELS[first.level]
+    if first.change == "lost":
+        label, style = "LOST COVERAGE", "bold red"
+    yield _heading(group, f"NEW {label}" if first.change == "new" else label, style)
 
     suspects = first.findings[0].suspect_locations if first.findings else ()
     locations = list(dict.fromkeys(suspects)) or group.locations

@@ -1,0 +1,26 @@
+"""What the ways in share, so that each export is checked once and ``watch`` hears of it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from opcheck.report import Report
+
+listeners: list[Callable[[Report], None]] = []
+"""Each gets the report on every export that is checked as it happens."""
+
+_checking = ContextVar("checking", default=False)
+
+
+def is_checking() -> bool:
+    """True while opcheck exports, whether for the user or to find a cause."""
+    return _checking.get()
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)

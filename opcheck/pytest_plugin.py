@@ -1,0 +1,110 @@
+"""The ``assert_exports`` fixture, and one log for the whole test run."""
+
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from opcheck import api
+from opcheck.errors import InputError
+from opcheck.files import require_writable
+from opcheck.options import Options
+from opcheck.report import Report, joined
+from opcheck.results import Run
+from opcheck.targets import Target
+
+_REPORTS = pytest.StashKey[list[Report]]()
+_Packed = tuple[tuple[Run, ...], dict[str, bytes]]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("opcheck").addoption(
+        "--opcheck-log",
+        metavar="LOG",
+        help="where assert_exports writes its SARIF log (default: reports/pytest.sarif)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):  # An xdist worker: the controller writes the log.
+        return
+    log = config.rootpath / api.default_log("pytest")
+    if given := config.getoption("--opcheck-log"):
+        log = config.invocation_params.dir / given
+        try:
+            require_writable(log)
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from error
+    config.pluginmanager.register(_Collector(log))
+
+
+@pytest.fixture
+def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
+    """Fails the test unless the model exports correctly. Takes opcheck.check's arguments."""
+    from opcheck.regression import settings as project
+    from opcheck.reporting.terminal import conclusion
+
+    reports: list[Report] = []
+    request.node.stash[_REPORTS] = reports
+    root = request.config.rootpath
+
+    def assert_exports(
+        model: Any,
+        args: Any = (),
+        *,
+        kwargs: dict[str, Any] | None = None,
+        options: Options | None = None,
+        **export_kwargs: Any,
+    ) -> Report:
+        __tracebackhide__ = True
+        name = request.node.nodeid + (f" #{len(reports) + 1}" if reports else "")
+        target = Target(model, args, {"kwargs": kwargs, **export_kwargs}, name)
+        found = api.check_with_settings(target, options, project.nearest(root))
+        # One test cannot tell that an entry is stale, and may have changed directory.
+        runs = (replace(run, root=str(root), stale_entries=()) for run in found.runs)
+        reports.append(report := Report(tuple(runs), found.attachments))
+        if not report.ok:
+            raise AssertionError(f"opcheck: {conclusion(report.runs[0])}\n\n{report}")
+        return report
+
+    return assert_exports
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    outcome = yield
+    if call.when == "teardown" and (reports := item.stash.get(_REPORTS, None)):
+        # As text on the test's report, which xdist carries to the controller.
+        whole = joined(reports)
+        vars(outcome)["opcheck"] = msgspec.json.encode((whole.runs, whole.attachments)).decode()
+        reports.clear()
+    return outcome
+
+
+class _Collector:
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._reports: dict[str, Report] = {}
+        self._last_word = ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if packed := getattr(report, "opcheck", None):
+            self._reports[report.nodeid] = Report(*msgspec.json.decode(packed, type=_Packed))
+
+    def pytest_sessionfinish(self) -> None:
+        if not self._reports:
+            return
+        try:
+            joined([self._reports[test] for test in sorted(self._reports)]).save(self._log)
+            self._last_word = f"opcheck log: {self._log}"
+        except OSError as error:
+            self._last_word = f"opcheck cannot write {self._log}: {error.strerror}."
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._last_word:
+            terminalreporter.write_line(self._last_word)
