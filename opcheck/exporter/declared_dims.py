@@ -51,7 +51,7 @@ def declared_dims(
         axes: Any = spec.items() if isinstance(spec, dict) else [(None, spec)]
         for axis, dim in enumerate(spec) if isinstance(spec, tuple | list) else axes:
             if declared := _read(dim):
-                found[index, None if axis is None else axis % leaf.ndim] = declared
+                found[index, axis] = declared
 
     internals.map_dynamic_shapes(visit, named, dynamic_shapes, tree_name="inputs")
     return found

@@ -85,4 +85,10 @@ class _Disturbance:
         if self._direction < 0:
             indices = source.shape[dim] - 1 - indices
         count = arguments.get("k", source.shape[dim])
-        return ordered.narrow(dim, 0, count), indices.narrow(dim, 0, count)
+        chosen = ordered.narrow(dim, 0, count), indices.narrow(dim, 0, count)
+        if arguments.get("sorted") is False:
+            # Any order is right, so each place may hold the best of them or the worst.
+            end = chosen[0].shape[dim] - 1 if self._direction < 0 else 0
+            best, at = (each.narrow(dim, end, 1).expand_as(each).clone() for each in chosen)
+            return best, at
+        return chosen

@@ -8,7 +8,8 @@ import sympy
 import torch
 
 from opcheck.exporter.declared_dims import DeclaredDim
-from opcheck.probes.sizes import Sizes
+from opcheck.fx.program import Program
+from opcheck.probes.sizes import Sizes, example_sizes, symbolic_parts
 
 _MOST_GROWTH = 8
 _ALWAYS_AFFORDABLE = 128
@@ -29,18 +30,15 @@ class DynamicAxes:
     """The dynamic dimensions of a model's inputs."""
 
     def __init__(
-        self,
-        inputs: Sequence[torch.fx.Node],
-        declared: Mapping[tuple[int, int | None], DeclaredDim],
-        example: Sizes,
+        self, program: Program, declared: Mapping[tuple[int, int | None], DeclaredDim]
     ) -> None:
-        self.axes: list[Axis] = []
+        metadata: list[Any] = [node.meta.get("val") for node in program.inputs]
+        example = example_sizes(metadata, program.exported.range_constraints)
         values = dict(example.values)
-        named: dict[str, Any] = {}
-        for leaf, node in enumerate(inputs):
-            metadata: Any = node.meta.get("val")
-            sizes = enumerate(metadata.shape) if isinstance(metadata, torch.Tensor) else None
-            for axis, size in sizes or [(None, metadata)]:
+        self.axes: list[Axis] = []
+        for leaf, (node, value) in enumerate(zip(program.inputs, metadata, strict=True)):
+            sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else None
+            for axis, size in sizes or [(None, value)]:
                 dim = declared.get((leaf, axis))
                 label = node.name if axis is None else f"{node.name}.shape[{axis}]"
                 if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
@@ -54,19 +52,19 @@ class DynamicAxes:
                     continue
                 if expression.free_symbols <= values.keys():
                     self.axes.append(Axis(leaf, axis, label, expression, dim))
-                    named.setdefault(dim.name, []).append(expression)
         self.example = replace(example, values=values)
-        self._tied = [sizes for name, sizes in named.items() if name]
-        self._symbols = list(
-            dict.fromkeys(s for a in self.axes for s in sorted(a.size.free_symbols, key=str))
-        )
+        self._followers = _followers(self.axes, values, program)
+        symbols = (s for axis in self.axes for s in sorted(axis.size.free_symbols, key=str))
+        self._symbols = [s for s in dict.fromkeys(symbols) if s not in self._followers]
 
     def other_sizes(self) -> list[list[Sizes]]:
         """Lists of candidates. From each list, try the first that the module accepts."""
         example = self.example.values
         smallest = {symbol: self._smallest(symbol) for symbol in self._symbols}
         odd = {symbol: example[symbol] + 1 + example[symbol] % 2 for symbol in self._symbols}
-        distinct = {symbol: odd[symbol] + 2 * rank for symbol, rank in self._ranks().items()}
+        distinct = {
+            symbol: odd[symbol] + 2 * (rank % 4) for rank, symbol in enumerate(self._symbols)
+        }
         aims = [
             [smallest, {symbol: size + 1 for symbol, size in smallest.items()}],
             [distinct, odd, self._shifted(1), {s: 2 * example[s] for s in self._symbols}],
@@ -85,14 +83,14 @@ class DynamicAxes:
         for axis in self.axes:
             if symbols is None or axis.size.free_symbols & symbols:
                 labels.setdefault(axis.size, axis.declared.name or axis.label)
-        described = (f"{label}={size.subs(sizes.values)}" for size, label in labels.items())
+        described = (f"{label}={size.xreplace(sizes.values)}" for size, label in labels.items())
         return ", ".join(dict.fromkeys(described))
 
     def resize(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         """The example inputs, cut or repeated, so that token ids and masks stay valid."""
         resized = list(inputs)
         for axis in self.axes:
-            size = int(axis.size.subs(sizes.values))
+            size = int(axis.size.xreplace(sizes.values))
             value = resized[axis.leaf]
             resized[axis.leaf] = size if axis.axis is None else _resize(value, axis.axis, size)
         return resized
@@ -102,12 +100,6 @@ class DynamicAxes:
 
     def _smallest(self, symbol: sympy.Symbol) -> int:
         return max([1, *(axis.declared.lower for axis in self.axes if axis.size == symbol)])
-
-    def _ranks(self) -> dict[sympy.Symbol, int]:
-        """Symbols that the user gave one name share a rank."""
-        leaders = {s: next((t[0] for t in self._tied if s in t), s) for s in self._symbols}
-        order = list(dict.fromkeys(leaders.values()))
-        return {symbol: order.index(leader) % 4 for symbol, leader in leaders.items()}
 
     def _past_inferred_bounds(self) -> Iterator[tuple[sympy.Symbol, int]]:
         """A bound that the user did not declare marks a branch that the export left out."""
@@ -131,17 +123,50 @@ class DynamicAxes:
             ]
             for part in (change, *by_size):
                 values = {**example, **part}
+                for follower, leaders in self._followers.items():
+                    values[follower] = int(leaders.xreplace(values))
                 if values not in seen and self._allowed(values, least):
                     seen.append(values)
                     yield replace(self.example, values=values)
 
     def _allowed(self, values: Mapping[sympy.Symbol, int], least: int) -> bool:
         for axis in self.axes:
-            size = axis.size.subs(values)
-            unchanged = size == axis.size.subs(self.example.values)
+            size = axis.size.xreplace(values)
+            unchanged = size == axis.size.xreplace(self.example.values)
             if not unchanged and not max(least, axis.declared.lower) <= size <= axis.declared.upper:
                 return False
-        return all(len({size.subs(values) for size in tied}) == 1 for tied in self._tied)
+        return True
+
+
+def _followers(
+    axes: Sequence[Axis], example: Mapping[sympy.Symbol, int], program: Program
+) -> dict[sympy.Symbol, Any]:
+    """Sizes that mean the same as others, in the order in which they can be worked out.
+
+    Modules often accept sizes that nobody would feed, such as a mask shorter than its tokens.
+    """
+    plain = [axis for axis in axes if axis.size.is_Symbol]
+    equal: dict[sympy.Symbol, Any] = {}
+    for index, axis in enumerate(plain):
+        for earlier in plain[:index]:
+            names = axis.declared.name, earlier.declared.name
+            alike = names[0] == names[1] if all(names) else axis.axis == earlier.axis
+            leader = equal.get(earlier.size, earlier.size)
+            if alike and example[axis.size] == example[leader] and leader != axis.size:
+                equal.setdefault(axis.size, leader)
+
+    # A sum that the graph computes, and that an input has too: past tokens plus new ones.
+    outputs = [site.call.output for site in program.graph.sites.values()] if len(plain) > 1 else []
+    computed = dict.fromkeys(part.node.expr for part in symbolic_parts(outputs))
+    totals: dict[sympy.Symbol, Any] = {}
+    for total in (
+        e.xreplace(equal) for e in computed if e.is_Add and e.free_symbols <= example.keys()
+    ):
+        size = total.xreplace(example)
+        for symbol in (axis.size for axis in plain if axis.size not in equal):
+            if size == example[symbol] and all(example[s] < size for s in total.free_symbols):
+                totals.setdefault(symbol, total)
+    return {**dict(sorted(totals.items(), key=lambda item: example[item[0]])), **equal}
 
 
 def _inferred_bounds(bounds: Any, declared: Mapping[Any, DeclaredDim]) -> DeclaredDim:

@@ -15,7 +15,6 @@ from opcheck.fx import source, tensors
 from opcheck.fx.program import Program
 from opcheck.options import Options
 from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.sizes import Sizes
 from opcheck.report import Report
 from opcheck.reporting.progress import no_progress
 from opcheck.results import Finding, Result, Sweep
@@ -112,8 +111,7 @@ def _check(samples: Sequence[Sample], bench: Bench, errors: list[str]) -> Iterat
     walker.find_untranslatable()
     if "example" in probes:
         walker.walk(list(itertools.chain(*inputs)), "example")
-    axes = DynamicAxes([], {}, Sizes({}, program.exported.range_constraints))
-    made_up = MadeUpProbes(program, axes, bench, ledger, no_progress)
+    made_up = MadeUpProbes(program, DynamicAxes(program, {}), bench, ledger, no_progress)
     if "materialized" in probes:
         made_up.materialized()
     if "edge" in probes:

@@ -16,7 +16,7 @@ from opcheck.fx.program import Program
 from opcheck.judge.model import Precision
 from opcheck.options import Options
 from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.sizes import Sizes, example_sizes
+from opcheck.probes.sizes import Sizes
 from opcheck.reporting.progress import OnProgress
 from opcheck.results import Finding, Result
 from opcheck.runtimes.catalogue import OPENVINO_FX
@@ -90,10 +90,7 @@ class _Inspection:
         self._walker = Walker(program, self._bench, self._ledger)
 
         arguments, declared = self._arguments()
-        sizes = example_sizes(
-            [node.meta.get("val") for node in program.inputs], program.exported.range_constraints
-        )
-        self._axes = DynamicAxes(program.inputs, declared, sizes)
+        self._axes = DynamicAxes(program, declared)
         self._reference = None
         if arguments is not None and program.has_weights and tensors.has_data(arguments):
             # An edge program can be run only as plain aten.
@@ -143,8 +140,9 @@ class _Inspection:
         elif whole_model:
             found.results.append(whole_model.result(subject.origin))
         else:
-            rule = rules.NO_VALID_INPUTS if self._reference else rules.NO_WEIGHTS
-            found.results.append(self._model_bypass(rule))
+            unprobed = (rules.NO_VALID_INPUTS, "the chosen probes have none for the whole model")
+            bypass = unprobed if self._reference else (rules.NO_WEIGHTS, "")
+            found.results.append(self._model_bypass(*bypass))
 
     def _model_bypass(self, rule: rules.Rule, detail: str = "") -> Result:
         return messages.bypassed(rule, "model", detail, location=self._subject.origin)
