@@ -22,7 +22,7 @@ def number(value: bool | int | float) -> Number:
     return value if math.isfinite(value) else str(value)
 
 
-class Record(Struct, frozen=True, omit_defaults=True, rename="camel"):
+class Record(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
     pass
 
 

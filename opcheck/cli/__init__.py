@@ -1,5 +1,6 @@
 """The ``opcheck`` command. Torch is imported only by the commands that need it."""
 
+import io
 import signal
 import sys
 import traceback
@@ -44,6 +45,9 @@ def _opcheck(
 def main() -> None:
     # Leave through the clean-up, as on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost the summary.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="opcheck")
     except InputError as error:

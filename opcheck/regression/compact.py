@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from opcheck import messages
 from opcheck.report import Report
-from opcheck.reporting import sarif_writer
 from opcheck.reporting.fingerprints import part_of
 from opcheck.results import Finding, Result, Run
 from opcheck.rules import RULES
 
 
 def encode_baseline(report: Report) -> bytes:
+    from opcheck.reporting import sarif_writer
+
     log = sarif_writer.encode(_compact(run.uncompared()) for run in report.runs if not run.vanished)
     # A line for each result, so that a change of the baseline can be reviewed.
     return re.sub(rb'(?<=[\[,])(?=\{"(?:message|tool)":)', b"\n", log)

@@ -48,6 +48,8 @@ def _compared_run(old: Run | None, new: Run, *, partial: bool) -> Run:
     # A node that now fails in another way, or is no longer compared, has not been fixed.
     matcher.take_pairs(old_fails, new_bypasses, lambda result: (result.scope, result.op))
     matcher.take_pairs(old_fails, new_fails, lambda r: (r.scope, r.op, r.level))
+    worse = {index: result for index, result in new_fails.items() if result.level == "error"}
+    matcher.take_pairs(old_fails, worse, lambda result: (result.scope, result.op))
     fixed = [_fixed(result, old, new) for result in _checked_again(old_fails.values(), new)]
 
     results = [

@@ -34,7 +34,7 @@ class Matcher:
         # Another torch numbers its samples differently, so a pass there proves nothing.
         if new.sweep and old.versions.get("torch") != new.versions.get("torch"):
             return cls()
-        return cls(_passing_places(old), _passing_places(new))
+        return cls(_passing_places(old, new), _passing_places(new, old))
 
     def take_pairs(
         self, old: dict[int, Result], new: dict[int, Result], kind: Callable[[Result], Hashable]
@@ -65,11 +65,12 @@ def _placed(
     ]
 
 
-def _passing_places(run: Run) -> frozenset[tuple[str | None, Place]]:
+def _passing_places(run: Run, other: Run) -> frozenset[tuple[str | None, Place]]:
+    in_question = {result.op for result in other.results if result.verdict != "pass"}
     # A pass has no location of its own.
     locations = {node.name: node.location for node in run.graph}
     return frozenset(
         (result.op, place_of(result, locations.get(result.node or "")))
         for result in run.nodes
-        if result.verdict == "pass"
+        if result.verdict == "pass" and result.op in in_question
     )

@@ -14,6 +14,15 @@ from opcheck.reporting import sarif_format
 from opcheck.results import Run
 
 
+class _Options(msgspec.Struct):
+    """Those of a run's options that its status, and a comparison, depend on."""
+
+    probes: tuple[str, ...] = ()
+    fail_on: str = "error"
+    min_coverage: float = 0.0
+
+
+@sarif_format.collector_paused()
 def read(path: Path) -> tuple[Run, ...]:
     try:
         log = json.loads(path.read_bytes())
@@ -35,7 +44,11 @@ def _run(run: dict[str, Any], path: Path) -> Run:
     tool = run["tool"]["driver"]["name"]
     if tool != sarif_format.TOOL:
         raise InputError(f"{path} was written by {tool}, not by opcheck.")
+    if "properties" not in run:
+        raise InputError(f"{path} lacks opcheck's own data, as a log for code scanning does.")
     version = run["properties"]["formatVersion"]
+    if not isinstance(version, int | float):
+        raise InputError(f"{path} is damaged: its formatVersion, {version!r}, is not a number.")
     if version > sarif_format.FORMAT_VERSION:
         raise InputError(
             f"{path} has log format {version}, which is newer than this opcheck's"
@@ -54,7 +67,9 @@ def _run(run: dict[str, Any], path: Path) -> Run:
     }
     if "baseline" in fields:
         fields["baseline"]["fixed"] = [each for each in results if each.get("change") == "fixed"]
-    return msgspec.convert(fields, Run)
+    loaded = msgspec.convert(fields, Run)
+    msgspec.convert(loaded.options, _Options)
+    return loaded
 
 
 def _result(result: dict[str, Any], root: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from opcheck.rules import RULES, Rule
 from opcheck.version import __version__
 
 
+@sarif_format.collector_paused()
 def encode(runs: Iterable[Run]) -> bytes:
     return encode_log([_run(run) for run in runs])
 
@@ -113,9 +114,11 @@ def _results(results: Sequence[Result], run: Run) -> Iterator[om.Result]:
         written.partial_fingerprints = {KEY: fingerprint}
         if run.baseline:
             written.baseline_state = sarif_format.BASELINE_STATES.get(result.change, "unchanged")
-        if any_suppressed:
+        if result.suppression:
             known = om.Suppression(kind="external", justification=result.suppression)
-            written.suppressions = [known] if result.suppression else []
+            written.suppressions = [known]
+        elif any_suppressed:
+            written.suppressions = []
         yield written
 
 
@@ -141,19 +144,21 @@ def _result(result: Result, root: str) -> om.Result:
     )
 
 
-def _location(location: Location, root: str) -> om.Location:
+@functools.lru_cache(maxsize=4096)
+def _location(location: Location, root: str) -> Any:
+    """As JSON data already, since many nodes and stacks share each line."""
     snippet = om.ArtifactContent(text=location.code) if location.code else None
     function = om.LogicalLocation(name=location.function, kind="function")
-    return om.Location(
+    written = om.Location(
         physical_location=om.PhysicalLocation(
             artifact_location=_artifact(location.path, root),
             region=om.Region(start_line=location.line, snippet=snippet),
         ),
         logical_locations=[function] if location.function else None,
     )
+    return log_to_json(written)
 
 
-@functools.lru_cache(maxsize=1024)
 def _artifact(name: str, root: str) -> om.ArtifactLocation:
     path = PurePath(name)
     if root and path.is_relative_to(root):
