@@ -32,6 +32,8 @@ WAVEFORM = {
     "num_conv_pos_embeddings": 8,
     "num_conv_pos_embedding_groups": 2,
 }
+# The default implementation calls an op that has no translation. olmoe keeps it.
+EXPERTS = {"experts_implementation": "batched_mm"}
 DETR = {
     "backbone_config": transformers.ResNetConfig(
         embedding_size=8, out_features=["stage4"], **CONVOLUTIONAL
@@ -64,8 +66,8 @@ FAMILIES = {
     "opt": ("decoder", {"word_embed_proj_dim": 32}),
     "bloom": ("decoder", {}),
     "cohere": ("decoder", {}),
-    "mixtral": ("decoder", {}),
-    "qwen2_moe": ("decoder", {}),
+    "mixtral": ("decoder", EXPERTS),
+    "qwen2_moe": ("decoder", EXPERTS),
     "olmoe": ("decoder", {}),
     "mamba": ("tokens", {"state_size": 4, "use_cache": False}),
     "falcon_mamba": ("tokens", {"state_size": 4, "use_cache": False}),

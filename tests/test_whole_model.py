@@ -3,7 +3,7 @@ import torch
 from onnxscript import opset20 as op
 from torch._higher_order_ops import scan
 
-from tests.support import aten, check, fails, randn
+from tests.support import Function, aten, check, fails, randn
 
 WRONG_SIN = {aten.sin.default: lambda x: op.Cos(x)}
 
@@ -44,6 +44,18 @@ def test_half_precision_rounding_between_nodes_is_not_a_fault():
     report = check(lambda x: (x + 1000) - 1000, randn(50).half())
 
     assert not fails(report, "model")
+
+
+def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
+    x = randn(4).half()
+    if torch.onnx.export(Function(torch.sum).eval(), (x,))(x)[0].dtype == torch.float16:
+        pytest.skip("mended upstream")
+
+    assert fails(check(torch.sum, x), "model")[0].stage == "decomposition"
+
+
+def test_a_kernels_absolute_error_on_tiny_outputs_is_no_error():
+    assert check(torch.sigmoid, randn(16) - 20).ok
 
 
 def test_a_random_output_does_not_hide_a_fault_in_another():

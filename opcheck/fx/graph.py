@@ -39,12 +39,16 @@ def eager(site: Site, values: list[Any]) -> Any:
 
 
 class Graph:
-    def __init__(self, module: torch.fx.GraphModule, prefix: str = "") -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, prefix: str = "", returned: Any = None
+    ) -> None:
+        """``returned`` stands in for what the graph's output node returns."""
         self.module = module
         self.prefix = prefix
         self.nodes = list(module.graph.nodes)
         self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
-        self.outputs = tensors.leaves(self.nodes[-1].args[0])
+        self._returned = self.nodes[-1].args[0] if returned is None else returned
+        self.outputs = tensors.leaves(self._returned)
         self.subgraphs: dict[torch.fx.Node, Graph] = {}
         self.sites: dict[torch.fx.Node, Site] = {}
         by_target: dict[str, Graph] = {}
@@ -88,7 +92,7 @@ class Graph:
                 values[node] = values[node.args[0]][node.args[1]]
             for finished in self._last_used_by.get(node, ()):
                 del values[finished]
-        return map_arg(self.nodes[-1].args[0], values.__getitem__)
+        return map_arg(self._returned, values.__getitem__)
 
     def downstream(
         self, starts: Iterable[torch.fx.Node], through: Callable[[torch.fx.Node], bool] = bool
@@ -131,7 +135,8 @@ class Graph:
         }
         finished: dict[torch.fx.Node, list[torch.fx.Node]] = {}
         for source, node in last_user.items():
-            finished.setdefault(node, []).append(source)
+            if source not in self.outputs:
+                finished.setdefault(node, []).append(source)
         return finished
 
 

@@ -16,7 +16,7 @@ _SIZE_QUERIES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride")
 class Program:
     def __init__(self, exported: torch.export.ExportedProgram) -> None:
         self.exported = exported
-        self.graph = Graph(exported.graph_module)
+        self.graph = Graph(exported.graph_module, returned=_named_outputs(exported))
         self.sites = self.graph.all_sites()
         signature = exported.graph_signature
         self.specs = dict(zip(self.graph.placeholders, signature.input_specs, strict=True))
@@ -85,6 +85,14 @@ class Program:
     def _writes_in_place(self) -> bool:
         schemas = (getattr(site.call.target, "_schema", None) for site in self.sites)
         return any(schema.is_mutable for schema in schemas if schema)
+
+
+def _named_outputs(exported: torch.export.ExportedProgram) -> list[Any]:
+    """The exporter returns the nodes that the signature names, whatever the graph returns."""
+    nodes = {node.name: node for node in exported.graph.nodes}
+    returned = tensors.leaves(exported.graph.output_node().args[0])
+    specs = exported.graph_signature.output_specs
+    return [nodes.get(spec.arg.name, node) for spec, node in zip(specs, returned, strict=True)]
 
 
 def _sites_behind(graph: Graph, outputs: Sequence[Any]) -> set[Site]:

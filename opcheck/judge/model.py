@@ -50,7 +50,9 @@ class Precision:
             # An error of this norm may sit in few elements, but none may be non-finite.
             within = float(error.double().norm()) <= self.relative * rms * math.sqrt(error.numel())
             return torch.finfo(error.dtype).max if within else self.relative * (sizes + rms) / 2
-        return self.relative * (sizes + rms + _ABSOLUTE_PER_RELATIVE * min(1.0, 100 * rms or 1))
+        # Less for small outputs, but never less than what a sigmoid's tail is off by.
+        absolute = _ABSOLUTE_PER_RELATIVE * min(1.0, max(0.1, 100 * rms))
+        return self.relative * (sizes + rms + absolute)
 
     def __str__(self) -> str:
         if self.by_norm:

@@ -64,7 +64,7 @@ def sweep_job(
     return Report((replace(run, sweep=Sweep(dtype=dtype, opset=opset, translated=translated)),))
 
 
-class _Call(torch.nn.Module):
+class SampleModule(torch.nn.Module):
     """A sample as a module, so that each node's module path says which sample it is from."""
 
     def __init__(self, sample: Sample) -> None:
@@ -93,7 +93,7 @@ def _check(samples: Sequence[Sample], bench: Bench, errors: list[str]) -> Iterat
     inputs = [[t.detach().clone() for t in tensors.tensors_in((s.args, s.kwargs))] for s in samples]
     stage = "capture"
     try:
-        captured = bench.exporter.capture(_Batch(map(_Call, samples)), (inputs,))
+        captured = bench.exporter.capture(_Batch(map(SampleModule, samples)), (inputs,))
         stage = "decomposition"
         program = Program(bench.exporter.decompose(captured))
     except Exception as error:
@@ -118,7 +118,8 @@ def _check(samples: Sequence[Sample], bench: Bench, errors: list[str]) -> Iterat
         made_up.edge([], walker.constants)
     errors += ledger.errors
 
-    verdicts = Verdicts(program, bench, ledger, None, None, shipped_ran_example=False)
+    verdicts = Verdicts(program, bench, ledger, None, None)
+    verdicts.discount_unneeded_precision()
     for site in program.sites:
         position = source.module_of(site.node).partition(".")[0]
         sample = samples[int(position or 0)].name

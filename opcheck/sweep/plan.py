@@ -11,6 +11,7 @@ from opcheck.options import Options, matches
 from opcheck.regression.jobs import Job
 from opcheck.results import Run, Sweep
 from opcheck.sweep.checking import run_name
+from opcheck.sweep.extra_samples import EXTRA_ARGUMENTS
 from opcheck.sweep.samples import operators
 
 DTYPES = (
@@ -38,7 +39,7 @@ def plan(
     selected = _select(patterns)
     jobs = []
     for dtype in dict.fromkeys(dtypes):
-        names = [n for n in selected if operators()[n].supports_dtype(getattr(torch, dtype), "cpu")]
+        names = [n for n in selected if _has_samples(n, getattr(torch, dtype))]
         count = -(-len(names) // _OPERATORS_PER_JOB)
         for opset in dict.fromkeys(opsets or [Exporter({}).opset]):
             sweep = Sweep(dtype=dtype, opset=opset)
@@ -58,12 +59,19 @@ def plan(
     return jobs
 
 
+def _has_samples(name: str, dtype: torch.dtype) -> bool:
+    if name in EXTRA_ARGUMENTS:
+        return dtype.is_floating_point
+    return bool(operators()[name].supports_dtype(dtype, "cpu"))
+
+
 def _select(patterns: Sequence[str]) -> list[str]:
     """A pattern may give the OpInfo's name, its last part, or the aten name."""
     spellings = {
         name: (name, info.name.rpartition(".")[2], f"aten.{info.aten_name or info.name}")
         for name, info in operators().items()
     }
+    spellings.update({op: (op, op.split(".")[1], op) for op in EXTRA_ARGUMENTS})
     selected: set[str] = set()
     for pattern in patterns or ["*"]:
         found = [n for n, names in spellings.items() if any(matches(s, pattern) for s in names)]

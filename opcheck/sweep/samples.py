@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcheck.errors import InputError
 from opcheck.fx import tensors
+from opcheck.sweep.extra_samples import EXTRA_ARGUMENTS
 from opcheck.validation import isolation
 
 _MOST_PER_VARIANT = 2
@@ -55,6 +57,8 @@ def samples_of(
     Python's functions reach only some of the overloads that have a translation. The others are
     reached by aliases, by direct calls, and by the calls that PyTorch makes inside.
     """
+    if name in EXTRA_ARGUMENTS:
+        return _extra_samples(name, dtype)
     info = operators()[name]
     given = [
         Sample(
@@ -75,6 +79,15 @@ def samples_of(
     return [*chosen, *(variant for found in variants.values() for variant in found)]
 
 
+def _extra_samples(op: str, dtype: torch.dtype) -> list[Sample]:
+    function = operator.attrgetter(op)(torch.ops)
+    try:
+        args = EXTRA_ARGUMENTS[op](lambda *shape: torch.randn(shape).to(dtype))
+    except RuntimeError:  # They cannot be made in this dtype.
+        return []
+    return list(filter(_runs, [Sample(f"{op}[0]", op, function, args, {})]))
+
+
 def _spread(samples: Sequence[Sample], most: int) -> Sequence[Sample]:
     if len(samples) <= most:
         return samples
@@ -92,11 +105,11 @@ def _is_degenerate(sample: Sample) -> bool:
 
 
 def _runs(sample: Sample) -> bool:
+    """Whether PyTorch accepts the call, and it has to do with tensors at all."""
     try:
-        sample.run()
+        return bool(tensors.tensors_in((sample.run(), sample.args)))
     except Exception:
         return False
-    return True
 
 
 def _related(info: Any, sample: Sample, translated: Collection[str]) -> Iterator[Any]:
@@ -108,15 +121,17 @@ def _related(info: Any, sample: Sample, translated: Collection[str]) -> Iterator
     for op in _overloads(frozenset(filter(None, names)), frozenset(translated)):
         kinds = [str(argument.type) for argument in op._schema.arguments]
         fitted = tuple(map(_as_scalar_if, kinds, args)) + args[len(kinds) :]
-        # A tensor argument would take a Python number too, which no graph holds.
-        if all(
-            kind != "Tensor" or torch.is_tensor(a) for kind, a in zip(kinds, fitted, strict=False)
-        ):
+        # Eager PyTorch converts between numbers and tensors where a graph cannot.
+        if all(map(_is_of_kind, kinds, fitted)):
             yield str(op), op, fitted, kwargs
 
     with contextlib.suppress(Exception), _Recorder(translated) as recorder:
         sample.run()
     yield from recorder.calls
+
+
+def _is_of_kind(kind: str, argument: Any) -> bool:
+    return "Tensor" in kind if torch.is_tensor(argument) else kind != "Tensor"
 
 
 def _as_scalar_if(kind: str, argument: Any) -> Any:

@@ -18,7 +18,7 @@ from opcheck.options import Options
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.sizes import Sizes
 from opcheck.reporting.progress import OnProgress
-from opcheck.results import Finding, Result
+from opcheck.results import Finding, Result, Verdict
 from opcheck.runtimes.catalogue import OPENVINO_FX
 from opcheck.runtimes.worker import Worker
 from opcheck.validation import failed_export
@@ -121,7 +121,11 @@ class _Inspection:
         made_up = self._check_made_up(other_sizes)
 
         ran = bool(whole_model and whole_model.ran_example)
-        verdicts = Verdicts(program, self._bench, ledger, subject.origin, self._shipped, ran)
+        verdict: Verdict = whole_model.result(None).verdict if whole_model else "bypass"
+        verdicts = Verdicts(
+            program, self._bench, ledger, subject.origin, self._shipped, ran, verdict
+        )
+        verdicts.discount_unneeded_precision()
         self._progress("Writing reproductions", 0, None)
         reproducer.for_nodes(
             self._bench, ledger, verdicts, made_up.materializer, self._axes.example

@@ -5,16 +5,20 @@ from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
+import torch
+from msgspec.structs import replace
 
 from opcheck import messages, rules
 from opcheck.exporter.steps import computed_values
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.results import Finding, Location, Result
+from opcheck.results import Finding, Location, Result, Verdict
 from opcheck.validation.bench import Bench, Outcome
 from opcheck.validation.ledger import Ledger
+from opcheck.validation.walk import tolerance_at
 
+_FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
 _REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
 
 
@@ -26,11 +30,28 @@ class Verdicts:
     origin: Location | None
     shipped: ir.Model | None
     """None if the export raised, or the route has no ONNX."""
-    shipped_ran_example: bool
+    shipped_ran_example: bool = False
+    model_verdict: Verdict = "bypass"
 
     def findings(self, site: Site) -> list[Finding]:
         """The node's findings that are its own, and that reach the user's model."""
         return [] if self._excuse(site) else self.ledger.records[site].findings
+
+    def discount_unneeded_precision(self) -> None:
+        """A float64 node that is right only to float32 does no harm where no float64 comes out.
+
+        Unless the error grows on its way, which the whole model shows. Else it is a warning.
+        """
+        if self.model_verdict == "fail":
+            return
+        wide = [node for node in self.program.outputs if _is_double(node.meta.get("val"))]
+        needed = self.program.sites_behind(wide)
+        for site, record in self.ledger.records.items():
+            if site not in needed and tolerance_at(site, self.bench.options) is None:
+                harmless = [f for f in record.findings if _is_float32_rounding(site, f)]
+                record.findings = [f for f in record.findings if f not in harmless]
+                if self.model_verdict == "bypass":
+                    record.findings += [replace(finding, level="warning") for finding in harmless]
 
     def result(self, site: Site, name: str = "") -> Result:
         record, call = self.ledger.records[site], site.call
@@ -90,3 +111,16 @@ class Verdicts:
     @cached_property
     def _shipped_names(self) -> dict[str, str]:
         return computed_values(self.shipped) if self.shipped else {}
+
+
+def _is_double(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (torch.float64, torch.complex128)
+
+
+def _is_float32_rounding(site: Site, finding: Finding) -> bool:
+    mismatch = finding.mismatch
+    return (
+        mismatch is not None
+        and _is_double(site.call.select(site.call.output)[mismatch.output])
+        and float(mismatch.excess) <= _FLOAT32_OVER_FLOAT64
+    )

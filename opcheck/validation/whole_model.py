@@ -86,11 +86,11 @@ class WholeModel:
     def result(self, origin: Location | None) -> Result:
         compared_on = tuple(self._compared_on)
         if self.findings:
-            gravest = min(self.findings, key=messages.gravity)
+            # What failing nodes explain is in their results already, so the rest comes first.
+            ranked = sorted(self.findings, key=lambda finding: finding.stage not in self.evidence)
+            gravest = min(ranked, key=messages.gravity)
             location = next(iter(gravest.suspect_locations), origin)
-            return messages.failed(
-                self.findings, "model", location=location, compared_on=compared_on
-            )
+            return messages.failed(ranked, "model", location=location, compared_on=compared_on)
         if not compared_on:
             rule = rules.ILL_CONDITIONED if self._unstable_share else rules.NO_VALID_INPUTS
             if self._all_random:

@@ -1,0 +1,143 @@
+"""``nox`` runs tests, lint and types. ``nox --list`` shows the slower sessions."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["tests", "lint", "types"]
+nox.options.reuse_venv = "yes"
+
+# The oldest supported release. Where a small CPU build is on offer, pip takes that.
+TORCH = "torch==2.13.0"
+PROJECT = Path(__file__).parent
+
+
+def install(session: nox.Session, extras: str, *more: str) -> None:
+    session.install(TORCH, "-e", f".[{extras}]", *more)
+
+
+@nox.session
+def tests(session):
+    """The quick tests."""
+    install(session, "test")
+    session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Style, formatting and layering."""
+    session.install("ruff", "import-linter")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports")
+
+
+@nox.session
+def types(session):
+    """mypy on the source."""
+    install(session, "dev,test")
+    session.run("mypy")
+
+
+@nox.session
+def slow(session):
+    """The whole corpus with its reproductions, a model over 2 GB, and other long tests."""
+    install(session, "test")
+    others = ["--ignore=tests/test_pretrained.py", "--ignore=tests/test_executorch.py"]
+    session.run("pytest", "-m", "slow", "-n", "2", *others, *session.posargs)
+
+
+@nox.session
+def models(session):
+    """Pretrained models from huggingface.co."""
+    install(session, "test,models")
+    session.run("pytest", "-m", "slow", "tests/test_pretrained.py", *session.posargs)
+
+
+@nox.session
+def mutation(session):
+    """Subtle planted faults: how many are caught, and how many innocent nodes blamed."""
+    install(session, "test")
+    session.run("python", "-m", "benchmarks.mutation")
+
+
+@nox.session
+def trust(session):
+    """Small models of many architectures, each fail settled against a plain export."""
+    install(session, "models")
+    session.run("python", "-m", "benchmarks.trust", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Time and memory. Wants an otherwise idle machine."""
+    install(session, "models,sweep")
+    session.run("python", "-m", "benchmarks.speed", *session.posargs)
+    if not session.posargs:
+        session.run("python", "-m", "benchmarks.diff_speed")
+
+
+@nox.session
+def nightly(session):
+    """The pretrained suite and the sweep against their baselines. `-- --update` renews those."""
+    install(session, "models,sweep")
+    work = {"pretrained": ["suite", "benchmarks/pretrained.toml"], "sweep": ["sweep", "-j", "2"]}
+    regressed = []
+    for name, command in work.items():
+        baseline = f"reports/baselines/{name}.sarif"
+        if "--update" in session.posargs:
+            session.run("opcheck", *command, "--save-baseline", baseline, success_codes=[0, 1])
+            continue
+        try:
+            session.run("opcheck", *command, "--baseline", baseline)
+        except nox.command.CommandFailed:
+            regressed.append(name)
+    if regressed:
+        session.error(f"Worse than the baseline: {', '.join(regressed)}")
+
+
+@nox.session(python="3.13", venv_backend="uv", reuse_venv=False)
+def newest(session):
+    """The quick tests on the newest torch. Needs uv."""
+    session.install("-e", ".[test]")
+    session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session
+def executorch(session):
+    """A real edge program, in an environment of its own."""
+    install(session, "test", "executorch==1.4.1")
+    session.run("pytest", "-m", "slow", "tests/test_executorch.py")
+
+
+@nox.session
+def sarif(session):
+    """Microsoft's SARIF validator, offline. Needs npm, and OPCHECK_SARIF_SCHEMA."""
+    schema = os.environ.get("OPCHECK_SARIF_SCHEMA")
+    if not schema:
+        session.error("Set OPCHECK_SARIF_SCHEMA to the path of sarif-schema-2.1.0.json.")
+    install(session, "test")
+    folder = session.create_tmp()
+    package = "@microsoft/sarif-multitool@5.7.0"
+    session.run("npm", "install", "--no-save", "--prefix", folder, package, external=True)
+    validator = Path(folder, "node_modules", ".bin", "sarif-multitool")
+    session.run("python", "-m", "tests.validate_with_microsoft", validator, schema, folder)
+
+
+@nox.session(reuse_venv=False)
+def package(session):
+    """The main job, installed from a wheel and from a git URL, run outside the checkout."""
+    session.install(TORCH, "build")
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "build", "--wheel", "--outdir", folder)
+        Path(folder, "pooling.py").write_bytes((PROJECT / "examples" / "pooling.py").read_bytes())
+        with session.chdir(folder):
+            for source in (*Path(folder).glob("*.whl"), f"git+{PROJECT.as_uri()}"):
+                session.run("pip", "uninstall", "-q", "-y", "opcheck")
+                session.install(str(source))
+                check = ["opcheck", "check", "pooling.py:build", "--html", "page.html"]
+                said = session.run(*check, success_codes=[1], silent=True)
+                if "FAIL aten.avg_pool2d" not in said or "Reproduction, beside" not in said:
+                    session.error(said)
