@@ -1,6 +1,7 @@
 """Comparing logs: what counts as new, fixed, unchanged and lost."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -240,6 +241,7 @@ DAMAGE = {
     "key 'results' is missing": edited(lambda run: run.pop("results")),
     "Expected `str`, got `int`": edited(lambda run: run["properties"].update(model=3)),
     "min_coverage": edited(lambda run: run["properties"].update(options={"min_coverage": "x"})),
+    "not a number": edited(lambda run: run["properties"].update(formatVersion="1")),
     "code scanning": edited(lambda run: run.pop("properties")),
 }
 
@@ -261,6 +263,15 @@ def test_logs_as_windows_saves_them(encoding):
     text = json.dumps(json.loads(Path(log).read_bytes()), indent=2, ensure_ascii=False)
     Path("windows.sarif").write_text(text, encoding=encoding, newline="\r\n")
     assert Report.load("windows.sarif") == Report.load(log)
+
+
+def test_a_terminal_that_lacks_a_character_still_gets_the_summary():
+    log = logs.saved("log.sarif", run(ok(), model="模型"))
+    done = python(
+        "-m", "opcheck", "diff", log, log, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert done.returncode == 0
+    assert "\\u6a21\\u578b on onnxruntime: no regression." in done.stdout
 
 
 def test_diff_and_the_plugin_need_no_torch():

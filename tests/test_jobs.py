@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -168,6 +169,17 @@ def test_a_log_brings_nothing_but_its_own_reproductions():
 def test_bad_flags_are_refused(flags):
     with pytest.raises(InputError, match=f"--{next(iter(flags)).replace('_', '-')}"):
         JobFlags(**flags)
+
+
+def test_a_scheduler_that_is_not_there_is_bad_input():
+    pytest.importorskip("distributed")
+    import dask
+
+    with socket.socket() as deaf, dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
+        deaf.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{deaf.getsockname()[1]}", "127.0.0.1", "tpc://127.0.0.1:1"):
+            with pytest.raises(InputError, match="Cannot reach a Dask scheduler"):
+                run([job("a")], scheduler=address)
 
 
 def test_dask_survives_the_loss_of_a_worker():

@@ -33,6 +33,8 @@ def on_dask(jobs: Sequence[Job], address: str) -> Finished:
     except ImportError as error:
         raise InputError("--scheduler needs Dask: pip install 'opcheck[dask]'.") from error
     try:
+        # A client that is given a malformed address hangs for a minute as it closes.
+        distributed.comm.get_address_host_port(address)
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
