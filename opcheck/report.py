@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opcheck.files import write_atomically
+from opcheck.files import require_writable, write_atomically
 from opcheck.results import Result, Run
 
 _STATUS_PRECEDENCE = (2, 1, 3, 4, 0)
@@ -48,6 +48,24 @@ class Report:
         from opcheck.reporting import sarif_reader
 
         return cls(sarif_reader.read(Path(path)))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that needs no other file and no network."""
+        from opcheck.reporting.page import render
+
+        require_writable(Path(path))
+        write_atomically(Path(path), render.page(self.runs, self.attachments).encode())
+
+    def redacted(self) -> "Report":
+        """A copy for sharing: no tensor values, source text, error texts or reproductions."""
+        from opcheck.reporting import redaction
+
+        return Report(tuple(map(redaction.redacted, self.runs)))
+
+    def _repr_html_(self) -> str:
+        from opcheck.reporting.page import render
+
+        return render.for_notebook(self.runs, self.attachments)
 
     def __str__(self) -> str:
         from opcheck.reporting import terminal

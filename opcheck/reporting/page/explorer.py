@@ -1,0 +1,104 @@
+"""The data from which the page's script builds the graph and the table of nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opcheck.reporting import marks
+from opcheck.reporting.page.cards import Card
+from opcheck.reporting.page.views import Views
+from opcheck.reporting.picture.engine import LayoutError
+from opcheck.reporting.picture.outline import Outline
+from opcheck.reporting.wording import short_path, with_stride
+from opcheck.results import GraphNode, Result, Run
+
+_FIELDS = (
+    *("name", "op", "mark", "module", "place", "code", "values", "comparedOn", "onnxOps"),
+    *("arguments", "inputs", "kind", "why", "message", "finding", "change", "suspect"),
+)
+
+
+def data_of(runs: Sequence[Run], cards: Sequence[Card]) -> dict[str, Any]:
+    """Most texts repeat from node to node, so a node is a list of indices into ``texts``."""
+    anchors = {id(result): card.anchor for card in cards for result in card.group.results}
+    texts = {"": 0}
+    views = Views()
+    described = []
+    for run in runs:
+        graph = {node.name: node for node in run.graph}
+        numbers = {name: number for number, name in enumerate(graph)}
+        suspects = marks.suspects_of(run)
+        results = {result.node: result for result in run.nodes}
+        pairs = [(node, results.get(name)) for name, node in graph.items()]
+        rows = [{**_from_graph(node, run, numbers), **_from_result(r, run)} for node, r in pairs]
+        listed = [result for _, result in pairs]
+        for result in run.nodes:
+            if result.node not in graph or results[result.node] is not result:
+                listed.append(result)
+                rows.append(_from_result(result, run))
+        for row, listed_result in zip(rows, listed, strict=True):
+            if row.get("name") in suspects:
+                row["suspect"] = anchors.get(id(run.whole_model), "")
+            row["finding"] = anchors.get(id(listed_result), "")
+        outline = Outline(run.graph, marks.node_marks([run]))
+        described.append(
+            {
+                "name": f"{run.model} on {run.runtime}",
+                "nodes": [_packed(row, texts) for row in rows],
+                "views": views.of(outline, numbers) if graph else [],
+            }
+        )
+    try:
+        layouts, problem = views.layouts(), ""
+    except LayoutError as error:
+        layouts, problem = [], str(error)
+    return {
+        "fields": _FIELDS,
+        "marks": marks.MARKS,
+        "texts": list(texts),
+        "runs": described,
+        "layouts": layouts,
+        "problem": problem,
+    }
+
+
+def _from_graph(node: GraphNode, run: Run, numbers: dict[str, int]) -> dict[str, str]:
+    place = node.location
+    return {
+        "name": node.name,
+        "op": node.target,
+        "kind": node.role or node.kind,
+        "module": node.module,
+        "place": f"{short_path(place.path, run.root)}:{place.line}" if place else "",
+        "code": place.code if place else "",
+        "values": "\n".join(map(with_stride, node.values)),
+        "arguments": node.arguments,
+        "inputs": " ".join(str(numbers[name]) for name in node.inputs if name in numbers),
+    }
+
+
+def _from_result(result: Result | None, run: Run) -> dict[str, str]:
+    if result is None:
+        return {}
+    place = result.location
+    fields = {
+        "name": result.node or "",
+        "op": result.op or "",
+        "mark": marks.mark_of(result),
+        "module": result.module,
+        "place": f"{short_path(place.path, run.root)}:{place.line}" if place else "",
+        "code": place.code if place else "",
+        "comparedOn": ", ".join(result.compared_on),
+        "onnxOps": ", ".join(result.onnx_ops),
+        "why": result.stage or result.reason or "",
+        # A pass's message says nothing that the other fields do not.
+        "message": "" if result.verdict == "pass" else result.message,
+        "change": result.change,
+    }
+    return {key: text for key, text in fields.items() if text}
+
+
+def _packed(row: dict[str, str], texts: dict[str, int]) -> list[int]:
+    packed = [texts.setdefault(row.get(field, ""), len(texts)) for field in _FIELDS]
+    while packed and not packed[-1]:
+        packed.pop()
+    return packed

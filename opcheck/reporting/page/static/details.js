@@ -1,0 +1,57 @@
+// The report's nodes, and what there is to say about one of them.
+
+const data = JSON.parse(byId("data").textContent);
+
+const runs = data.runs.map(({ name, nodes, views }, number) => {
+  const run = { name, number, views: data.layouts.length ? views : [] };
+  run.nodes = nodes.map((packed) => {
+    const node = { run, users: [] };
+    data.fields.forEach((field, index) => (node[field] = data.texts[packed[index] ?? 0]));
+    node.shownMark = node.suspect ? "suspect" : node.mark;
+    return node;
+  });
+  for (const node of run.nodes) {
+    node.sources = node.inputs ? node.inputs.split(" ").map((index) => run.nodes[index]) : [];
+    for (const source of node.sources) source.users.push(node);
+  }
+  for (const view of run.views) {
+    for (const box of view.boxes) {
+      if ("node" in box && !box.pointer) run.nodes[box.node].view ??= view;
+    }
+  }
+  return run;
+});
+
+const MOST_NEIGHBOURS = 12;
+
+function nodeDetails(node, choose) {
+  const code = (text) => text && html("code", {}, text);
+  const link = (anchor, text) => anchor && html("a", { href: `#${anchor}` }, text);
+  const neighbours = (nodes) => {
+    const hidden = nodes.length - MOST_NEIGHBOURS;
+    const chips = nodes.slice(0, MOST_NEIGHBOURS).map((each) => button(each.name, () => choose(each)));
+    return chips.length && html("span", { class: "chips" }, chips, hidden > 0 && `and ${hidden} more`);
+  };
+  const facts = [
+    ["Op", code(node.op)],
+    ["Kind", node.kind !== "call_function" && node.kind],
+    ["Module", code(node.module)],
+    ["Line", node.place && [code(node.place), node.code && html("pre", {}, node.code)]],
+    ["Arguments", code(node.arguments)],
+    ["Result", code(node.values)],
+    ["In ONNX", code(node.onnxOps)],
+    ["Compared on", node.comparedOn],
+    ["Reads", neighbours(node.sources)],
+    ["Read by", neighbours(node.users)],
+  ].filter(([, value]) => value);
+  const story = node.mark === "pass" ? "On its own, this node matches PyTorch." : node.message;
+  return html(
+    "div",
+    { class: "node-details" },
+    html("h3", {}, node.shownMark && badge(node.shownMark), " ", node.name),
+    story && html("p", {}, story, " ", link(node.finding, "Open the finding")),
+    node.suspect &&
+      html("p", {}, "The whole model's values part here. ", link(node.suspect, "Open the finding")),
+    html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
+  );
+}

@@ -1,0 +1,138 @@
+// The graph: draws the views that Graphviz laid out, and shows the chosen node's result.
+
+const CHARACTER_WIDTH = 6.7;
+const SIGNS = { fail: "✕", suspect: "?", warning: "!", known: "≈", bypass: "–", pass: "✓" };
+const isTrouble = (mark) => ["fail", "suspect", "warning"].includes(mark);
+
+// The end of a name says more than its start.
+function clipped(text, width) {
+  const room = Math.max(2, Math.floor(width / CHARACTER_WIDTH));
+  return text.length > room ? `…${text.slice(1 - room)}` : text;
+}
+
+class Graph {
+  #boxes = new Map();
+
+  constructor() {
+    this.viewport = new Viewport(byId("canvas"), byId("scene"));
+    const drawable = runs.filter((run) => run.views.length);
+    const chooser = byId("graph-run");
+    chooser.append(...drawable.map((run) => new Option(run.name, run.number)));
+    chooser.hidden = drawable.length < 2;
+    chooser.onchange = () => this.#start(runs[chooser.value]);
+    byId("zoom-in").onclick = () => this.viewport.zoom(1.25);
+    byId("zoom-out").onclick = () => this.viewport.zoom(0.8);
+    byId("zoom-fit").onclick = () => this.viewport.fit();
+    byId("next-trouble").onclick = () => {
+      const troubled = this.#troubled(this.run);
+      this.choose(troubled[(troubled.indexOf(this.chosen) + 1) % troubled.length]);
+    };
+    this.#start(drawable.find((run) => this.#troubled(run).length) ?? drawable[0]);
+  }
+
+  choose(node) {
+    const hadFocus = byId("graph").contains(document.activeElement);
+    if (node.view && !this.#boxes.has(node)) this.#draw(node.run, node.view);
+    this.chosen = node;
+    for (const [each, box] of this.#boxes) box.element.setAttribute("aria-pressed", each === node);
+    byId("inspector").replaceChildren(nodeDetails(node, (other) => this.choose(other)));
+    const box = this.#boxes.get(node);
+    if (box) this.viewport.bringIntoView(box.rectangle);
+    if (hadFocus && document.activeElement === document.body) {
+      (box?.element ?? byId("canvas")).focus({ preventScroll: true });
+    }
+  }
+
+  #troubled(run) {
+    const rank = (node) => data.marks.indexOf(node.shownMark);
+    return run.nodes.filter((node) => isTrouble(node.shownMark)).sort((a, b) => rank(a) - rank(b));
+  }
+
+  #start(run) {
+    this.#draw(run, run.views[0]);
+    const [first] = this.#troubled(run);
+    if (first) return this.choose(first);
+    byId("inspector").replaceChildren(html("p", { class: "muted" }, "Choose a node to see its result."));
+  }
+
+  #open(view) {
+    this.#draw(this.run, view);
+    byId("canvas").focus({ preventScroll: true });
+  }
+
+  #draw(run, view) {
+    const layout = data.layouts[view.layout];
+    this.run = run;
+    this.#boxes.clear();
+    byId("graph-run").value = run.number;
+    byId("next-trouble").hidden = !this.#troubled(run).length;
+    byId("scene").replaceChildren(
+      ...view.frames.map((title, index) => this.#frame(title, layout.frames[index])),
+      ...layout.arrows.map(([x, y, ...rest]) => svg("path", { class: "arrow", d: `M${x} ${y}C${rest}` })),
+      ...view.boxes.map((box, index) => this.#box(box, layout.boxes[index])),
+    );
+    const trail = [];
+    for (let step = view; step; step = run.views[step.parent]) {
+      const current = step === view ? { "aria-current": "location" } : {};
+      trail.unshift(button(step.title || "Whole graph", () => this.#open(step), current));
+    }
+    byId("trail").replaceChildren(...trail);
+    const marks = view.boxes.map((box) => !box.pointer && (box.mark ?? run.nodes[box.node].shownMark));
+    const top = [0, 0, layout.size[0], 0];
+    const highest = layout.boxes.reduce((a, b) => (b[1] < a[1] ? b : a), layout.boxes[0] ?? top);
+    this.viewport.open(layout.size, layout.boxes[marks.findIndex(isTrouble)] ?? highest);
+  }
+
+  #frame(title, [x, y, width, height]) {
+    return svg(
+      "g",
+      { class: "frame" },
+      svg("rect", { x, y, width, height, rx: 10 }),
+      svg("text", { x: x + 10, y: y + 16 }, clipped(title, width - 20)),
+    );
+  }
+
+  #box(box, rectangle) {
+    const [x, y, width, height] = rectangle;
+    const node = this.run.nodes[box.node];
+    const mark = box.pointer ? "" : (box.mark ?? node.shownMark);
+    const title = box.pointer ?? box.title ?? node.name;
+    const activate = () => (node ? this.choose(node) : this.#open(this.run.views[box.view]));
+    const element = svg("g", {
+      class: `box ${box.pointer ? "pointer" : node ? "node" : "fold"} ${mark}`,
+      transform: `translate(${x} ${y})`,
+      tabindex: 0,
+      role: "button",
+      "aria-label": [title, box.summary ?? mark].filter(Boolean).join(": "),
+      click: activate,
+      focus: () => element.matches(":focus-visible") && this.viewport.bringIntoView(rectangle),
+      keydown: (event) => {
+        if (event.key !== "Enter" && event.key !== " ") return;
+        event.preventDefault();
+        activate();
+      },
+    });
+    element.append(svg("title", {}, title));
+    if (!node) element.append(svg("rect", { x: 4, y: 4, width, height, rx: 7 }));
+    element.append(svg("rect", { width, height, rx: box.pointer ? 10 : 7 }));
+    if (box.pointer) {
+      const text = title.length > 23 ? `${title.slice(0, 22)}…` : title;
+      element.append(svg("text", { x: width / 2, y: 14 }, text));
+      return element;
+    }
+    const word = node && mark !== "pass" ? mark.toUpperCase() : "";
+    const room = width - 42 - word.length * 7;
+    element.append(
+      svg("text", { class: "title", x: 10, y: 19 }, clipped(title, room)),
+      svg("text", { class: "mark", x: width - 9, y: 19 }, `${word} ${SIGNS[mark] ?? ""}`),
+      svg("text", { x: 10, y: 36 }, clipped(box.summary ?? this.#subtitle(node), width - 14)),
+    );
+    if (node) this.#boxes.set(node, { element, rectangle });
+    return element;
+  }
+
+  #subtitle(node) {
+    if (node.kind.startsWith("call")) return node.op;
+    return `${node.kind} ${node.values.split(" stride")[0]}`;
+  }
+}

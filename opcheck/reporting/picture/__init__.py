@@ -1,0 +1,1 @@
+"""Pictures of a graph: outline, then selection, then scene, then Graphviz."""
