@@ -40,7 +40,7 @@ class OutputFlags:
         bool, flag("Also draw parameters, buffers and constants.", "--graph-parameters")
     ] = False
     redact: Annotated[
-        bool, flag("Leave tensor values and source text out of everything written.", "--redact")
+        bool, flag("Leave tensor values and source text out, for sharing.", "--redact")
     ] = False
 
     def refuse_early(self, default_log: Path | None = None) -> None:

@@ -94,7 +94,8 @@ def advice(card: Card) -> str:
             return _MODEL_ADVICE[finding.stage]
     if card.result.change == "lost":
         return "The baseline compared this, and this log does not. " + card.story
-    return card.rule.help if card.rule else ""
+    # A rule's help first says what happened, which the page has shown by now.
+    return (card.rule.help.partition(". ")[2] or card.rule.help) if card.rule else ""
 
 
 def _fault(runs: Sequence[Run], counting: Sequence[Card]) -> str:

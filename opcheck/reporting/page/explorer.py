@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opcheck import messages
 from opcheck.reporting import marks
 from opcheck.reporting.page.cards import Card
 from opcheck.reporting.page.views import Views
@@ -90,11 +91,18 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
         "comparedOn": ", ".join(result.compared_on),
         "onnxOps": ", ".join(result.onnx_ops),
         "why": result.stage or result.reason or "",
-        # A pass's message says nothing that the other fields do not.
-        "message": "" if result.verdict == "pass" else result.message,
+        "message": _story(result),
         "change": result.change,
     }
     return {key: text for key, text in fields.items() if text}
+
+
+def _story(result: Result) -> str:
+    """A pass's message says nothing that the other fields do not."""
+    if not result.findings:
+        return "" if result.verdict == "pass" else result.message
+    numbers = messages.describe_mismatch(result.mismatch) if result.mismatch else ""
+    return f"It {messages.headline(result.findings[0])}\n{numbers}"
 
 
 def _packed(row: dict[str, str], texts: dict[str, int]) -> list[int]:

@@ -12,7 +12,7 @@ from opcheck import messages
 from opcheck.reporting import marks, wording
 from opcheck.reporting.page import answer, cards, evidence, explorer, grids
 from opcheck.reporting.redaction import REDACTED
-from opcheck.reporting.terminal import conclusion
+from opcheck.reporting.terminal import change_counts, conclusion
 from opcheck.results import Run
 from opcheck.version import __version__
 
@@ -28,6 +28,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.globals.update(
     answers=answer,
+    change_counts=change_counts,
     conclusion=conclusion,
     evidence=evidence,
     marks=marks,

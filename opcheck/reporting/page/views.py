@@ -11,7 +11,7 @@ from typing import Any
 from opcheck.reporting import marks
 from opcheck.reporting.picture import dot, engine
 from opcheck.reporting.picture.outline import Fold, Outline
-from opcheck.reporting.picture.scene import Box, Pointer, Scene
+from opcheck.reporting.picture.scene import Box, Frame, Pointer, Scene
 from opcheck.reporting.picture.selection import Selection, worth_opening
 from opcheck.reporting.wording import counted
 
@@ -38,16 +38,18 @@ class Views:
         for fold, parent in waiting:
             scene = Scene(outline, fold, worth_opening(fold, outline) if views else opened)
             boxes = [_box(box, outline, numbers) for box in scene.boxes]
-            for box, data in zip(scene.boxes, boxes, strict=True):
-                if isinstance(box, Fold):
-                    data["view"] = len(waiting)
-                    waiting.append((box, len(views)))
+            frames = list(dot.frames_of(scene.frame))
+            for frame in (scene.frame, *frames):
+                for number in frame.boxes:
+                    if isinstance(box := scene.boxes[number], Fold):
+                        boxes[number].update(view=len(waiting), label=_label(box, frame))
+                        waiting.append((box, len(views)))
             view = {
                 "title": fold.title,
                 "parent": parent,
                 "layout": self._layout_number(scene),
                 "boxes": boxes,
-                "frames": [frame.fold.title for frame in dot.frames_of(scene.frame)],
+                "frames": [_label(frame.fold, frame.outer) for frame in frames],
             }
             views.append(view)
         return views
@@ -65,6 +67,15 @@ class Views:
             defaults=_DEFAULTS,
         )
         return self._sources.setdefault(source, len(self._sources))
+
+
+def _label(fold: Fold, frame: Frame | None) -> str:
+    """Without what the frame round it says already, unless only an index would be left."""
+    said = f"{frame.fold.title}." if frame else ""
+    if fold.kind != "module" or not fold.title.startswith(said):
+        return fold.title
+    label = fold.title.removeprefix(said)
+    return f"{said.split('.')[-2]}.{label}" if said and label[:1].isdigit() else label
 
 
 def _box(box: Box, outline: Outline, numbers: Mapping[str, int]) -> dict[str, Any]:

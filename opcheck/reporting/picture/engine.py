@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opcheck.errors import InputError
 
-SECONDS = 60
+SECONDS: float = 90
 _MAIN = Path(__file__).with_name("engine_main.py")
 
 

@@ -1,6 +1,6 @@
 """The boxes, frames and arrows that one view of a graph shows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,13 +31,19 @@ class Pointer:
 Box = GraphNode | Fold | Pointer
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
     """An open fold."""
 
     fold: Fold
+    outer: "Frame | None" = None
     boxes: list[int] = field(default_factory=list)
     frames: list["Frame"] = field(default_factory=list)
+
+    def outwards(self) -> Iterator["Frame"]:
+        yield self
+        if self.outer:
+            yield from self.outer.outwards()
 
 
 class Scene:
@@ -71,6 +77,12 @@ class Scene:
         self._frames.append(frame)
         return frame.boxes[-1]
 
+    def _frame_above(self, box: int) -> Frame:
+        """The one that also holds the box before. An inner one would grow into the ranks of its
+        neighbour and be pushed aside, which turns a stack of layers into a staircase."""
+        before = list(self._frames[box - 1].outwards()) if box else [self.frame]
+        return next(frame for frame in self._frames[box].outwards() if frame in before)
+
     def _place(self, fold: Fold, frame: Frame, opened: Collection[Fold]) -> None:
         for child in fold.children:
             if not isinstance(child, Fold):
@@ -81,7 +93,7 @@ class Scene:
             elif child.kind == "stretch":
                 self._place(child, frame, opened)
             else:
-                frame.frames.append(Frame(child))
+                frame.frames.append(Frame(child, frame))
                 self._place(child, frame.frames[-1], opened)
 
     def _join_inner_boxes(self) -> None:
@@ -108,7 +120,7 @@ class Scene:
             names = [
                 title_of(box).rpartition(".")[2] for box in boxes if not isinstance(box, Pointer)
             ]
-            pointer = self._add(Pointer("from", names, starts[0][1]), self._frames[end])
+            pointer = self._add(Pointer("from", names, starts[0][1]), self._frame_above(end))
             self.arrows.append((pointer, end))
 
     def _point_outside(self, root: Fold) -> None:
@@ -123,7 +135,7 @@ class Scene:
         shared: dict[tuple[str, ...], int] = {}
         for box, names in before.items():
             if (key := tuple(names)) not in shared:
-                shared[key] = self._add(Pointer("from", key, key[0]), self._frames[box])
+                shared[key] = self._add(Pointer("from", key, key[0]), self._frame_above(box))
             self.arrows.append((shared[key], box))
         for box, names in after.items():
             key = tuple(names)

@@ -34,22 +34,25 @@ function nodeDetails(node, choose) {
   };
   const facts = [
     ["Op", code(node.op)],
+    [node.mark === "bypass" ? "Reason" : "Stage", node.why],
     ["Kind", node.kind !== "call_function" && node.kind],
     ["Module", code(node.module)],
     ["Line", node.place && [code(node.place), node.code && html("pre", {}, node.code)]],
     ["Arguments", code(node.arguments)],
     ["Result", code(node.values)],
     ["In ONNX", code(node.onnxOps)],
-    ["Compared on", node.comparedOn],
+    ["Probes", node.comparedOn],
     ["Reads", neighbours(node.sources)],
     ["Read by", neighbours(node.users)],
   ].filter(([, value]) => value);
   const story = node.mark === "pass" ? "On its own, this node matches PyTorch." : node.message;
+  const sentences = story.split("\n").filter(Boolean);
   return html(
     "div",
     { class: "node-details" },
     html("h3", {}, node.shownMark && badge(node.shownMark), " ", node.name),
-    story && html("p", {}, story, " ", link(node.finding, "Open the finding")),
+    sentences.map((sentence) => html("p", {}, sentence)),
+    node.finding && html("p", {}, link(node.finding, "Open the finding")),
     node.suspect &&
       html("p", {}, "The whole model's values part here. ", link(node.suspect, "Open the finding")),
     html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),

@@ -123,7 +123,7 @@ class Graph {
     const word = node && mark !== "pass" ? mark.toUpperCase() : "";
     const room = width - 42 - word.length * 7;
     element.append(
-      svg("text", { class: "title", x: 10, y: 19 }, clipped(title, room)),
+      svg("text", { class: "title", x: 10, y: 19 }, clipped(box.label ?? title, room)),
       svg("text", { class: "mark", x: width - 9, y: 19 }, `${word} ${SIGNS[mark] ?? ""}`),
       svg("text", { x: 10, y: 36 }, clipped(box.summary ?? this.#subtitle(node), width - 14)),
     );
@@ -133,6 +133,7 @@ class Graph {
 
   #subtitle(node) {
     if (node.kind.startsWith("call")) return node.op;
+    if (node.kind === "output") return `returns ${node.sources.map((each) => each.name).join(", ")}`;
     return `${node.kind} ${node.values.split(" stride")[0]}`;
   }
 }

@@ -6,12 +6,14 @@ const COLUMNS = [
   { title: "Verdict", text: (node) => node.mark, key: (node) => `${data.marks.indexOf(node.shownMark)}` },
   { title: "Node", text: (node) => node.name },
   { title: "Op", text: (node) => node.op },
-  { title: "Stage or reason", text: (node) => node.why },
+  { title: "Why", text: (node) => node.why },
   { title: "Change", text: (node) => node.change },
   { title: "Module", text: (node) => node.module },
   { title: "Line", text: (node) => node.place.split("/").pop() },
   { title: "Run", text: (node) => (runs.length > 1 ? node.run.name : "") },
 ];
+
+const brief = (text) => html("span", { title: text }, clipped(text, 36 * CHARACTER_WIDTH));
 
 class NodeTable {
   #verdicts = new Set();
@@ -109,7 +111,7 @@ class NodeTable {
     };
     const name = button(node.name, toggle, { class: "link", "aria-expanded": false });
     const verdict = [badge(node.mark), node.suspect && badge("suspect")];
-    const cells = [verdict, name, ...this.columns.slice(2).map((column) => column.text(node))];
+    const cells = [verdict, name, ...this.columns.slice(2).map((column) => brief(column.text(node)))];
     const row = html("tr", {}, cells.map((cell) => html("td", {}, cell)));
     return row;
   }

@@ -44,8 +44,8 @@ class Viewport {
   // All of a view if it can be read that way, else its first box at a size that can be.
   open(size, first) {
     this.size = size;
-    if (this.#fittingScale > 0.7) return this.fit();
-    this.scale = Math.max(0.7, Math.min(0.9, (this.#room[0] - 2 * MARGIN) / size[0]));
+    if (this.#fittingScale > 0.75) return this.fit();
+    this.scale = Math.max(0.85, Math.min(1, (this.#room[0] - 2 * MARGIN) / size[0]));
     this.centre(first);
   }
 
