@@ -136,7 +136,7 @@ MUTANTS = {
     "round at 0.6": (aten.round.default, _round_half_up),
     "nearest rounds instead of flooring": (
         aten.upsample_nearest2d.vec,
-        _resize("nearest", "half_pixel"),
+        _resize("nearest", "asymmetric"),
     ),
     "bilinear aligns corners": (aten.upsample_bilinear2d.vec, _resize("linear", "align_corners")),
     # Wrong padding
@@ -161,7 +161,7 @@ MUTANTS = {
     ),
     "sub without alpha": (aten.sub.Tensor, _first(core.aten_sub, 2)),
     "triu without its diagonal": (aten.triu.default, _first(core.aten_triu, 1)),
-    "clamp without its maximum": (aten.clamp.default, _first(core.aten_clamp, 2)),
+    "clamp without its maximum": (aten.clamp.Tensor, _first(core.aten_clamp_tensor, 2)),
     "topk takes the smallest": (
         aten.topk.default,
         lambda x, k, dim=-1: core.aten_topk(x, k, dim, False),

@@ -4,6 +4,8 @@ The names in ``__all__`` are the public API. Submodules are private.
 """
 
 from opcheck.api import check, export
+from opcheck.compiling import CompileError, compile_openvino
+from opcheck.drawing import draw
 from opcheck.errors import InputError
 from opcheck.old_flag import ExportOptions, dynamo_export
 from opcheck.options import Options
@@ -13,6 +15,7 @@ from opcheck.version import __version__
 from opcheck.watching import watch
 
 __all__ = [
+    "CompileError",
     "ExportOptions",
     "InputError",
     "Options",
@@ -21,6 +24,8 @@ __all__ = [
     "Run",
     "__version__",
     "check",
+    "compile_openvino",
+    "draw",
     "dynamo_export",
     "export",
     "watch",

@@ -15,6 +15,7 @@ from opcheck.options import Options
 from opcheck.regression import settings as project
 from opcheck.regression.suppression import suppressed
 from opcheck.report import Report, joined
+from opcheck.runtimes.catalogue import OPENVINO_FX
 from opcheck.targets import Target
 
 
@@ -75,6 +76,7 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
     import torch
 
     from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+    from opcheck.fx import tensors
     from opcheck.reporting.progress import progress_bar
     from opcheck.validation import isolation
     from opcheck.validation.session import Session
@@ -86,6 +88,10 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
         outcome, model = model, model.exported_program
         settings = {"opset_version": outcome.model.opset_imports.get(""), **settings, "f": None}
 
+    if not tensors.has_data([*model.parameters(), *model.buffers()]):
+        # The optimizer reads weights, and there is no model to ship anyway.
+        settings.setdefault("optimize", False)
+
     name = target.name or _name(model, settings)
     with checking_state.checking(), contextlib.ExitStack() as stack:
         sessions = [
@@ -93,7 +99,7 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
             for options in each_runtime
         ]
         progress = stack.enter_context(progress_bar())
-        if outcome is None:
+        if outcome is None and any(options.runtime != OPENVINO_FX for options in each_runtime):
             progress("Exporting", 0, None)
             forget_recurrent_kernels()
             with isolation.quiet(), isolation.random_state_kept():

@@ -229,8 +229,7 @@ JOB_FAILED = _rule(
     "job-failed",
     "none",
     "The check did not finish",
-    "Its process died, passed a limit, or could not build the model. Run opcheck check on the"
-    " target alone to see why, or raise the limit.",
+    "Run opcheck check on the target alone to see why, or raise the limit.",
 )
 MODEL_VANISHED = _rule(
     3014,

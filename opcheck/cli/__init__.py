@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import check, diff, merge, run, show, suite
+from opcheck.cli import check, compile, diff, merge, run, show, suite, sweep
 from opcheck.cli.flag_groups import with_flag_groups
 from opcheck.errors import InputError
 from opcheck.version import __version__
@@ -21,7 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     epilog="Exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 too little checked.",
 )
-for command in (check.check, show.show, diff.diff, suite.suite, merge.merge):
+_COMMANDS = (
+    check.check,
+    show.show,
+    diff.diff,
+    suite.suite,
+    sweep.sweep,
+    merge.merge,
+    compile.compile,
+)
+for command in _COMMANDS:
     app.command()(with_flag_groups(command))
 app.command(context_settings=run.CONTEXT)(with_flag_groups(run.run))
 

@@ -9,7 +9,7 @@ from opcheck.results import Run
 _MOST_ROWS_WITH_PASSES = 40
 
 
-def sweep_lines(runs: Sequence[Run]) -> Iterator[str]:
+def sweep_table(runs: Sequence[Run]) -> Iterator[str]:
     """A long table leaves out the ops that never fail."""
     counts = [Counter((r.op, r.verdict) for r in run.nodes) for run in runs]
     ops = sorted({str(op) for count in counts for op, _ in count})
@@ -21,18 +21,15 @@ def sweep_lines(runs: Sequence[Run]) -> Iterator[str]:
     yield from aligned(rows)
     if len(shown) < len(ops):
         yield f"{len(ops) - len(shown)} more ops have no fail."
-    yield ""
-    for run in runs:
-        yield coverage_line(run)
 
 
-def coverage_line(run: Run) -> str:
+def overload_coverage(run: Run) -> str:
     translated = set(run.sweep.translated if run.sweep else ())
     reached = translated & {r.op for r in run.nodes if r.verdict != "bypass"}
     share = len(reached) / len(translated) if translated else 0
     samples = len({result.sample for result in run.nodes})
     return (
-        f"{run.model} on {run.runtime}: {samples:,} samples compared {len(reached)} of the"
+        f"{samples:,} samples compared {len(reached)} of the"
         f" {len(translated)} aten overloads that have a translation ({share:.1%})."
     )
 

@@ -11,6 +11,7 @@ from rich.text import Text
 from opcheck import messages
 from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.side_by_side import side_by_side
+from opcheck.reporting.sweep_table import overload_coverage, sweep_table
 from opcheck.results import Location, Run
 
 CHANGES = ("new", "lost", "fixed", "unchanged")
@@ -36,12 +37,16 @@ def plain_summary(runs: Sequence[Run]) -> str:
 
 
 def summary_lines(runs: Sequence[Run]) -> Iterator[Text]:
+    sweeps = [run for run in runs if run.sweep]
+    # Against a baseline, the table would bury what changed.
+    if tabled := [run for run in sweeps if not run.baseline]:
+        yield from map(_line, [*sweep_table(tabled), ""])
     for index, run in enumerate(runs):
         if index:
             yield Text()
         yield from _finding_lines(run)
         yield from _closing_lines(run)
-    yield from map(_line, side_by_side(runs))
+    yield from map(_line, side_by_side([run for run in runs if not run.sweep]))
     # Said once, since the runs of a log nearly always share them.
     upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
     for name, (old, new) in dict.fromkeys(upgrades):
@@ -66,7 +71,8 @@ def conclusion(run: Run) -> str:
         case 1 if all(result.change == "lost" for result in counted):
             return "coverage was lost."
         case 1 if any(result.level == "error" for result in counted):
-            return "there are new failures." if run.baseline else "the export is wrong."
+            wrong = "some operators export wrongly." if run.sweep else "the export is wrong."
+            return "there are new failures." if run.baseline else wrong
         case 1:
             return "there are warnings, and they count."
         case 2:
@@ -98,13 +104,15 @@ def coverage_sentence(run: Run) -> str:
     coverage = int(run.coverage * 1000) / 10 if counts else 0
     return (
         f"{counts.total()} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"
-        f" {counts['fail']} fail; coverage {coverage:g}%. The whole model {whole}."
-    )
+        f" {counts['fail']} fail; coverage {coverage:g}%."
+    ) + ("" if run.sweep else f" The whole model {whole}.")
 
 
 def _finding_lines(run: Run) -> Iterator[Text]:
     """With a baseline: only what changed, and what keeps the run from being checked."""
     shown = (r for r in run.results if r.change != "unchanged" or r.reason == "job-failed")
+    if run.sweep and not run.baseline:
+        shown = (r for r in run.results if r.reason == "job-failed")
     groups = group_results(shown)
     for group in groups:
         if not group.first.suppression:
@@ -125,6 +133,8 @@ def _closing_lines(run: Run) -> Iterator[Text]:
     colour = {0: "green", 1: "red"}.get(run.status, "yellow")
     yield _line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
     yield _line(coverage_sentence(run))
+    if run.sweep:
+        yield _line(overload_coverage(run))
     if run.baseline:
         counts = change_counts(run)
         yield _line(f"Against the baseline: {', '.join(f'{counts[c]} {c}' for c in CHANGES)}.")

@@ -21,6 +21,7 @@ from opcheck.validation.input_sets import InputSet
 from opcheck.validation.ledger import Ledger
 from opcheck.validation.model_runner import ModelRunner, SavedModel, removed_afterwards
 from opcheck.validation.reference import Reference
+from opcheck.validation.verdicts import REFUSALS
 from opcheck.validation.walk import Walker
 
 Problem = Difference | RuntimeFailure
@@ -105,6 +106,10 @@ class Ladder:
             if site in behind and site in failed
             for finding in self.ledger.records[site].findings
             if finding.probe == case.probe and finding.rule_id != rules.IMPRECISE_KERNEL.id
+            # A model that gave outputs has had such a node folded into a constant.
+            if output is None
+            or finding.rule_id not in REFUSALS
+            or site.node in self.program.varying
         }
         sites = [s for s in culprits if not _holds_any(s, culprits)]
         if not sites:

@@ -19,7 +19,7 @@ from opcheck.validation.ledger import Ledger
 from opcheck.validation.walk import tolerance_at
 
 _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
-_REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
+REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Verdicts:
             return None if self.shipped is None else Outcome(rules.TRANSLATION_NOT_GIVEN)
         if site not in self.program.live:
             return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
-        if all(f.rule_id in _REFUSALS for f in record.findings) and self._was_replaced(site, first):
+        if all(f.rule_id in REFUSALS for f in record.findings) and self._was_replaced(site, first):
             return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
         return None
 
@@ -104,7 +104,7 @@ class Verdicts:
         """The runtime refuses the node alone, but the optimizer may have taken it out."""
         if self.shipped is None or site.node not in self.program.graph.sites:
             return False
-        if self.shipped_ran_example:
+        if self.shipped_ran_example and self.model_verdict != "fail":
             return refusal.probe == "example"
         return site.node not in self.program.varying and site.name not in self._shipped_names
 

@@ -1,0 +1,97 @@
+"""Pretrained models from huggingface.co. Run by ``nox -s models``."""
+
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import opcheck
+from opcheck import compile_openvino
+from opcheck.options import THOROUGH_PROBES
+from tests.support import PROJECT, fails
+from tests.test_runtimes import run_blob_in_a_fresh_process
+
+pytestmark = pytest.mark.slow
+FIVE = ["resnet50", "bert", "gpt2", "whisper_tiny", "smollm2_half"]
+
+
+def checked(name, dynamic=False, **options):
+    from benchmarks import pretrained
+
+    model, args, settings = getattr(pretrained, name)(**({"dynamic": True} if dynamic else {}))
+    report = opcheck.check(model, args, options=opcheck.Options(**options), **settings)
+    print(report)
+    return report
+
+
+def share_passing(report):
+    nodes = report.runs[0].nodes
+    return sum(result.verdict == "pass" for result in nodes) / len(nodes)
+
+
+def assert_clean(report):
+    assert report.ok
+    assert not fails(report)
+    assert share_passing(report) >= 0.99
+    assert report.runs[0].whole_model.verdict == "pass"
+
+
+@pytest.mark.parametrize("name", FIVE)
+def test_no_fail(name):
+    assert_clean(checked(name))
+
+
+@pytest.mark.parametrize("name", FIVE)
+def test_no_error_when_dynamic_and_thorough(name):
+    report = checked(name, dynamic=True, probes=THOROUGH_PROBES, reproductions=False)
+
+    assert report.ok
+    assert {"example", "shapes"} <= set(report.runs[0].whole_model.compared_on)
+
+
+def test_a_tanh_gelu_in_bert_fails_exactly_its_twelve_nodes():
+    failing = fails(checked("bert_with_tanh_gelu"))
+
+    assert [result.op for result in failing] == ["aten.gelu.default"] * 12
+    assert {Path(result.location.path).name for result in failing} == {"activations.py"}
+
+
+def test_an_8b_llama_without_weights_in_under_8_gb():
+    target = f"{PROJECT / 'benchmarks' / 'pretrained.py'}:llama_8b_without_weights"
+    child = psutil.Popen([sys.executable, "-m", "opcheck", "check", target, "-o", "log.sarif"])
+    peak = 0
+    while child.poll() is None:
+        try:
+            family = [child, *child.children(recursive=True)]
+            peak = max(peak, sum(process.memory_info().rss for process in family))
+        except psutil.NoSuchProcess:
+            pass
+        time.sleep(0.02)
+    print(f"peak memory: {peak / 1e9:.2f} GB")
+
+    assert child.returncode == 0
+    assert share_passing(opcheck.Report.load("log.sarif")) >= 0.99
+    assert peak < 8e9
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "openvino-fx"])
+@pytest.mark.parametrize("name", ["resnet50", "bert"])
+def test_no_false_alarm_on_openvino(name, runtime):
+    assert_clean(checked(name, runtime=runtime))
+
+
+@pytest.mark.parametrize("name", ["resnet50", "bert"])
+def test_a_blob_in_a_fresh_process_matches_eager(name):
+    from benchmarks import pretrained
+
+    model, args, _ = getattr(pretrained, name)()
+
+    Path("model.blob").write_bytes(compile_openvino(torch.export.export(model, args)))
+
+    with torch.no_grad():
+        expected = model(*args)
+    actual = run_blob_in_a_fresh_process("model.blob", *args)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,195 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import opcheck
+from opcheck import CompileError, compile_openvino
+from tests.support import PROJECT, WRONG_GELU, Function, Mlp, check, command, fails, python, randn
+
+RUNTIMES = ("onnxruntime", "reference", "openvino", "openvino-fx")
+MODELS = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(2, 4, 3)
+
+    def forward(self, x):
+        left, right = self.conv(x).split(2, 1)
+        return left.relu() + right
+
+def build():
+    return Net().eval(), (torch.ones(1, 2, 5, 5),)
+"""
+
+
+def every_runtime(*names):
+    return [word for name in names for word in ("--runtime", name)]
+
+
+def test_a_planted_fault_is_found_on_openvino_in_float32():
+    report = check(Mlp(), randn(2, 8), table=WRONG_GELU, runtime="openvino")
+
+    assert [(r.node, r.stage) for r in fails(report)] == [
+        ("gelu", "translation"),
+        ("gelu_1", "translation"),
+    ]
+    assert report.runs[0].runtime_settings == {"device": "CPU", "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def test_a_real_difference_is_attributed_to_the_runtime_that_has_it():
+    """OpenVINO's CPU plugin computes int64 in 32 bits."""
+    Path("wide.py").write_text(
+        "import torch\nfrom tests.support import Function\n"
+        "def build():\n    return Function(torch.neg).eval(), (torch.tensor([2**40, 3]),)\n"
+    )
+
+    finished = command("check", "wide.py:build", "-o", "log.sarif", *every_runtime(*RUNTIMES[:3]))
+
+    by_runtime = {run.runtime: run for run in opcheck.Report.load("log.sarif").runs}
+    assert {name: run.status for name, run in by_runtime.items()} == {
+        "onnxruntime": 0,
+        "reference": 0,
+        "openvino": 1,
+    }
+    (result,) = by_runtime["openvino"].nodes
+    assert result.stage == "runtime"
+    row = next(line for line in finished.stdout.splitlines() if line.startswith("aten.neg"))
+    assert row.split()[1:] == ["1", "pass", "1", "pass", "1", "fail"]
+    reproduction = python(Path(result.findings[0].reproduction, "repro.py"))
+    assert "Tensor-likes are not equal" in reproduction.stderr
+
+
+def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
+    report = check(lambda x: (x.cumsum(0), x.digamma()), randn(3).abs(), runtime="openvino-fx")
+
+    assert [(r.op, r.rule_id) for r in report.runs[0].nodes] == [
+        ("aten.cumsum.default", "OPC0001"),
+        ("aten.digamma.default", "OPC1004"),
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_no_runtime_opens_a_connection_or_writes_in_the_home_folder():
+    Path("models.py").write_text(MODELS)
+    home = Path("home").absolute()
+    home.mkdir()
+    hidden = ("CI", "ORT_DISABLE_TELEMETRY", "XDG_")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
+    trace = ["strace", "-f", "--seccomp-bpf", "-o", "calls", "-e", "trace=connect,sendto,execve"]
+    checks = [
+        sys.executable,
+        "-m",
+        "opcheck",
+        "check",
+        "models.py:build",
+        *every_runtime(*RUNTIMES),
+    ]
+
+    finished = subprocess.run(
+        [*trace, *checks], env={**environment, "HOME": str(home)}, capture_output=True, text=True
+    )
+
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert finished.stdout.count("0 bypass, 0 fail") == len(RUNTIMES)
+    calls = Path("calls").read_text()
+    assert calls.count("opcheck.runtimes.worker_main") == len(RUNTIMES)
+    assert "AF_INET" not in calls
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("device=TPU", "Available: CPU"),
+        ("INFERENCE_PRECISON_HINT=f32", "Did you mean 'INFERENCE_PRECISION_HINT'"),
+        ("PERFORMANCE_HINT=quick", "CPU refuses PERFORMANCE_HINT=quick"),
+        ("device", "KEY=VALUE"),
+    ],
+)
+def test_an_unknown_device_or_property_is_bad_input(option, cause):
+    Path("models.py").write_text(MODELS)
+
+    finished = command("check", "models.py:build", "--runtime=openvino", "--runtime-option", option)
+
+    assert finished.returncode == 2
+    assert cause in finished.stderr
+
+
+def test_without_the_extra_the_message_says_what_to_install():
+    hide = "import sys; sys.modules['openvino'] = None; import opcheck.cli; opcheck.cli.main()"
+    finished = python("-c", hide, "check", "model.py:build", "--runtime", "openvino")
+
+    assert (finished.returncode, "pip install openvino" in finished.stderr) == (2, True)
+
+
+RUN_BLOB = """
+import sys; sys.modules["openvino_telemetry"] = None
+import numpy, openvino
+compiled = openvino.Core().import_model(open(sys.argv[1], "rb").read(), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+numpy.save("actual.npy", compiled(list(numpy.load("inputs.npz").values()))[0])
+"""  # noqa: E501
+
+
+def run_blob_in_a_fresh_process(path, *inputs):
+    np.savez("inputs.npz", *(tensor.numpy() for tensor in inputs))
+    finished = python("-c", RUN_BLOB, path)
+    assert finished.returncode == 0, finished.stderr
+    return torch.from_numpy(np.load("actual.npy"))
+
+
+def test_a_blob_loaded_in_a_fresh_process_matches_eager():
+    model = Mlp().eval()
+    program = torch.export.export(
+        model, (randn(2, 8),), dynamic_shapes=({0: torch.export.Dim("n")},)
+    )
+
+    blob = compile_openvino(program, [("device", b"CPU"), ("PERFORMANCE_HINT", "LATENCY")])
+
+    Path("mlp.blob").write_bytes(blob)
+    other = randn(8, 2).t().contiguous()
+    torch.testing.assert_close(run_blob_in_a_fresh_process("mlp.blob", other), model(other))
+
+
+def test_a_wrong_blob_is_withheld_and_the_node_checks_say_where():
+    program = torch.export.export(Function(lambda x: x.abs() % 1000), (torch.tensor([2**40 + 7]),))
+
+    with pytest.raises(CompileError, match=r"gives wrong values.*aten\.abs") as raised:
+        compile_openvino(program)
+
+    assert raised.value.diagnostics.status == 1
+
+
+def test_the_compile_command():
+    Path("models.py").write_text(MODELS)
+
+    finished = command("compile", "models.py:build", "-o", "net.blob")
+
+    assert (finished.returncode, "static" in finished.stdout) == (0, True)
+    assert run_blob_in_a_fresh_process("net.blob", randn(1, 2, 5, 5)).shape == (1, 2, 3, 3)
+
+
+def test_the_runtime_in_the_manual_can_be_installed_and_used(monkeypatch):
+    manual = (PROJECT / "docs" / "runtimes.md").read_text(encoding="utf-8")
+    section = manual[manual.index("## Adding a runtime") :]
+    package = Path("package")
+    package.mkdir()
+    for name, language in [("half_runtime.py", "python"), ("pyproject.toml", "toml")]:
+        (package / name).write_text(section.split(f"```{language}\n")[1].split("```")[0])
+    installed = python("-m", "pip", "install", "--no-build-isolation", "--target=site", "./package")
+    assert installed.returncode == 0, installed.stderr
+    monkeypatch.syspath_prepend(Path("site").absolute())
+
+    report = check(torch.exp, randn(8), runtime="half")
+
+    assert report.runs[0].versions["half-runtime"] == "1.0"
+    assert [(result.op, result.stage) for result in fails(report)] == [
+        ("aten.exp.default", "runtime")
+    ]
