@@ -153,7 +153,7 @@ def test_a_suite_lists_its_models_and_starts_at_the_wrong_one(page):
     visit(page, replace(decoder(1, 2, model="Clean"), stale_entries=("aten.relu",)), FAULTY)
     expect(page.locator("h1")).to_have_text("1 of 2 exports is wrong")
     expect(page.locator("#answer .notice")).to_contain_text("aten.relu")
-    expect(page.locator("#models tbody tr")).to_contain_text(["no fault found", "export is wrong"])
+    expect(page.locator("#models tbody tr")).to_contain_text(["export is wrong", "no fault found"])
     expect(page.locator("#inspector h3")).to_contain_text("mlp_1_3")
     page.get_by_label("Model to list").select_option(label="Clean on onnxruntime")
     expect(page.locator(ROWS)).to_have_count(5)

@@ -111,7 +111,7 @@ def test_bad_choices_are_named(arguments, complaint):
 
 
 def test_the_users_text_stays_text():
-    assert f"args: {MARKUP}"[:70] in [text[:70] for text in texts(full_of_markup())]
+    assert f"args: {MARKUP}" in " ".join(texts(full_of_markup()))
     tags = {element.tag.partition("}")[2] for element in ElementTree.parse("graph.svg").iter()}
     assert tags <= {"svg", "g", "title", "polygon", "path", "text"}
 

@@ -78,7 +78,13 @@ def whole_model(run: Run) -> str:
 
 
 def status_mark(run: Run) -> str:
-    return {0: "pass", 1: "fail"}.get(run.status, "bypass")
+    if run.status:
+        return "fail" if run.status == 1 else "bypass"
+    return "warning" if "warning" in map(marks.mark_of, run.results) else "pass"
+
+
+def gravest_first(runs: Sequence[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: marks.MARKS.index(status_mark(run)))
 
 
 def advice(card: Card) -> str:

@@ -1,5 +1,6 @@
 """What the boxes of a picture say, and how they look."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -89,7 +90,8 @@ def _node_lines(node: GraphNode, outline: Outline, notes: Sequence[str]) -> Iter
     is_own_name = node.target == node.name.rpartition("/")[2] and not node.kind.startswith("call")
     yield _line(kind if is_own_name else f"{kind}  {node.target}", _INK)
     if node.arguments:
-        yield _line(f"args: {node.arguments}", _MUTED)
+        wrapped = textwrap.wrap(f"args: {node.arguments}", _LONGEST_LINE, max_lines=4)
+        yield from (_line(text, _MUTED) for text in wrapped)
     for value in node.values[:_MOST_VALUES]:
         yield _line(with_stride(value), _MUTED)
     if len(node.values) > _MOST_VALUES:
