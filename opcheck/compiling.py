@@ -73,7 +73,8 @@ def compile_target(target: Target, options: Options) -> bytes:
 
 def _as_text(specs: Mapping[str, str | bytes] | Iterable[Any]) -> dict[str, str]:
     options = {}
-    for spec in specs.items() if isinstance(specs, Mapping) else specs:
+    listed: Iterable[Any] = specs.items() if isinstance(specs, Mapping) else specs
+    for spec in listed:
         try:
             key, value = (spec.key, spec.value) if hasattr(spec, "key") else spec
             options[key] = value if isinstance(value, str) else value.decode()

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-import onnx_ir as ir
 import psutil
 import pytest
 import torch
@@ -22,19 +21,11 @@ import opcheck
 from tests.support import PROJECT, WRONG_GELU, Mlp, aten, check, command, fails, randn
 
 
-def spins_for_ever(x):
-    go_on, turn, carried = (
-        ir.val("go_on", ir.DataType.BOOL, []),
-        ir.val("turn", ir.DataType.INT64, []),
-        ir.val("carried", x.dtype),
-    )
-    nodes = [ir.node("Identity", [go_on]), ir.node("Sin", [carried])]
-    for node, source in zip(nodes, (go_on, carried), strict=True):
-        node.outputs[0].name, node.outputs[0].type = f"{source.name}_next", source.type
-    body = ir.Graph(
-        [turn, go_on, carried], [node.outputs[0] for node in nodes], nodes=nodes, name="body"
-    )
-    return op.Loop(None, op.Constant(value=ir.tensor(True)), x, body=body)
+def takes_many_minutes(x):
+    square = op.Expand(op.ReduceSum(op.Mul(x, 0.0)), [6000, 6000])
+    for _ in range(100):
+        square = op.MatMul(square, square)
+    return op.Add(x, op.ReduceSum(square, keepdims=0))
 
 
 def workers(parent=None):
@@ -52,7 +43,7 @@ def temporary_folder(tmp_path, monkeypatch):
 
 
 def test_a_hang_is_that_nodes_fail_and_the_run_goes_on(temporary_folder):
-    table = {aten.sin.default: spins_for_ever, aten.cos.default: lambda x: op.Sin(x)}
+    table = {aten.sin.default: takes_many_minutes, aten.cos.default: lambda x: op.Sin(x)}
     report = check(lambda x: x.sin().exp().cos(), randn(3), table=table, timeout=1)
 
     assert [(r.node, r.rule_id) for r in report.runs[0].nodes] == [
@@ -66,8 +57,8 @@ def test_a_hang_is_that_nodes_fail_and_the_run_goes_on(temporary_folder):
 
 def test_a_crash_is_that_nodes_fail_and_the_run_goes_on():
     def divides_the_smallest_integer(x):
-        smallest = op.Add(op.Mul(x, 0), op.Constant(value_int=-(2**63)))
-        return op.Div(smallest, op.Sub(op.Mul(x, 0), 1))
+        zeros = op.Mul(x, 0)
+        return op.Div(op.Add(zeros, op.Constant(value_int=-(2**63))), op.Sub(zeros, 1))
 
     table = {aten.abs.default: divides_the_smallest_integer}
     report = check(lambda x: -x.abs(), torch.tensor([1, 2]), table=table, probes=["example"])
@@ -106,9 +97,9 @@ def test_a_worker_killed_in_the_middle_of_a_node_blames_nobody():
 UNGUARDED_SCRIPT = """
 import sys, torch, opcheck
 sys.path.insert(0, {project!r})
-from tests.test_worker import spins_for_ever
+from tests.test_worker import takes_many_minutes
 print("started", flush=True)
-table = {{torch.ops.aten.tanh.default: spins_for_ever}}
+table = {{torch.ops.aten.tanh.default: takes_many_minutes}}
 model = torch.nn.Tanh().eval()
 opcheck.export(model, (torch.ones(2),), custom_translation_table=table, op_level_debug=True)
 """

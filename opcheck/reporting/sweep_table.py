@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opcheck.reporting.side_by_side import aligned
-from opcheck.results import Run
+from opcheck.results import Run, Verdict
 
 _MOST_ROWS_WITH_PASSES = 40
 
@@ -47,7 +47,7 @@ def _heading(run: Run, runs: Sequence[Run]) -> str:
     )
 
 
-def _cell(count: Counter[tuple[str | None, str]], op: str) -> str:
+def _cell(count: Counter[tuple[str | None, Verdict]], op: str) -> str:
     failed, passed = count[op, "fail"], count[op, "pass"]
     if failed:
         return f"FAIL {failed} of {failed + passed}"

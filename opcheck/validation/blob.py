@@ -28,7 +28,8 @@ from opcheck.validation.whole_model import output_judge
 def arguments_for(exported: torch.export.ExportedProgram) -> Arguments:
     """The program's example inputs, or, where it has kept none, some made from its metadata."""
     if exported.example_inputs is not None and tensors.has_data(exported.example_inputs):
-        return exported.example_inputs
+        args, kwargs = exported.example_inputs
+        return args, kwargs
     metadata = [node.meta.get("val") for node in Program(fx_route.plain_aten(exported)).inputs]
     sizes = example_sizes(metadata, exported.range_constraints)
 
