@@ -60,6 +60,8 @@ class Options:
         if self.tolerance is not None:
             _require_tolerance("rtol and atol", self.tolerance)
         for pattern, tolerance in (*self.op_tolerances.items(), *self.module_tolerances.items()):
+            if not isinstance(pattern, str):
+                raise InputError(f"Tolerances are by name, such as 'aten.gelu', not {pattern!r}.")
             _require_tolerance(f"The tolerance for {pattern!r}", tolerance)
         for name in ("timeout", "memory_limit_gb"):
             value = getattr(self, name)
@@ -77,7 +79,7 @@ class Options:
     @property
     def runtime_settings(self) -> dict[str, str]:
         providers = {"providers": ",".join(self.providers)} if self.providers else {}
-        return {**self.runtime_options, **providers}
+        return {**{key: str(value) for key, value in self.runtime_options.items()}, **providers}
 
     def tolerance_for(self, op: str, module: str) -> Tolerance | None:
         """The user's tolerance for a node: its op's, else its module's, else the general one."""

@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import io
@@ -68,6 +69,49 @@ def test_weights_buffers_inputs_and_random_state_are_untouched():
     torch.testing.assert_close((model.state_dict(), args), (state, inputs), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), generators[0])
     assert (random.getstate(), np.random.get_state()[1].tolist()) == generators[1:]
+
+
+@dataclasses.dataclass
+class Memory:
+    seen: list
+    steps: int = 0
+
+
+class KeepsStateElsewhere(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4))
+        self.memory = Memory([])
+        self.recent = collections.deque(maxlen=5)
+
+    def forward(self, x):
+        if not torch.onnx.is_in_onnx_export():
+            self.memory.steps += 1
+            self.memory.seen.append(x)
+            self.recent.append(x)
+            self.weight.data = self.weight.data.clone()
+        return x * self.weight
+
+
+def test_state_outside_buffers_is_untouched_too():
+    model = KeepsStateElsewhere()
+    address = model.weight.data_ptr()
+
+    assert check(model, randn(4)).ok
+    assert (model.memory, len(model.recent), model.weight.data_ptr()) == (Memory([]), 0, address)
+
+
+def test_numpy_numbers_in_the_options_reach_the_log():
+    report = check(torch.sin, randn(4), rtol=np.float64(1e-3), atol=np.float64(1e-4))
+
+    assert report.runs[0].options["rtol"] == 1e-3
+
+
+def test_a_file_named_like_a_standard_module_does_not_stop_the_worker(monkeypatch):
+    Path("queue.py").write_text("raise SystemExit('the wrong queue')")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    assert check(torch.sin, randn(4)).ok
 
 
 def test_a_failed_export_writes_the_log_and_raises_torchs_exception():

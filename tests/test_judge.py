@@ -86,6 +86,15 @@ def test_right_answers_that_differ_raise_no_alarm(function, args):
     assert not fails(report)
 
 
+def test_a_long_sum_that_cancels_never_fails():
+    program = torch.onnx.export(Function(torch.sum).eval(), (centred(200_000),))
+    options = opcheck.Options(probes=(), inputs=[(centred(200_000).roll(n),) for n in range(20)])
+
+    assert {result.verdict for result in opcheck.check(program, options=options).results} == {
+        "pass"
+    }
+
+
 def test_wrong_indices_among_ties_are_still_found():
     def first_indices(x, k):
         return op.TopK(x, [k])[0], op.Range(0, k, 1)

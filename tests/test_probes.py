@@ -171,7 +171,7 @@ def test_dynamic_axes_and_integer_inputs():
             return x.repeat(count, 1)
 
     by_axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "rows"}}}
-    by_shapes = {"dynamic_shapes": {"count": Dim.DYNAMIC, "x": {1: "columns"}}}
+    by_shapes = {"dynamic_shapes": {"count": Dim.DYNAMIC, "x": {1: Dim.DYNAMIC}}}
     with pytest.warns(UserWarning, match="dynamic_axes"):
         program = opcheck.export(
             torch.nn.Tanh().eval(), randn(3, 2), op_level_debug=True, **by_axes

@@ -67,6 +67,10 @@ class Program:
         """Calls that some output depends on."""
         return self.sites_behind(self.outputs)
 
+    def sites_behind_output(self, output: int | None) -> set[Site]:
+        """Calls that this output depends on, or, for None, that any does."""
+        return self.live if output is None else self.sites_behind(self.outputs[output : output + 1])
+
     def sites_behind(self, outputs: Sequence[torch.fx.Node]) -> set[Site]:
         return _sites_behind(self.graph, outputs)
 

@@ -42,7 +42,10 @@ def movement(outputs: Sequence[Any], calm: Sequence[Any]) -> Iterable[list[Tenso
             moved.append(torch.tensor(torch.inf))
         elif before.is_floating_point():
             # Being pushed out of a function's domain says nothing about finite answers.
-            moved.append(distance(after.double(), before.double()).nan_to_num_(posinf=0))
+            apart = distance(after.double(), before.double()).nan_to_num_(posinf=0)
+            # Nor does a mask at the dtype's limit, which is another number in float64.
+            at_limit = before.double().abs() >= torch.finfo(before.dtype).max / 4
+            moved.append(apart.masked_fill_(at_limit, 0))
         else:
             moved.append(torch.where(after != before, torch.inf, 0.0))
     return [moved] if len(outputs) == len(calm) else []
@@ -62,6 +65,10 @@ class _Disturbance:
         output = run_call(call, values, self)
         if promises.is_uninitialised(call):
             return torch.full_like(output, 50 + 50 * self._direction)
+        if (bound := promises.summation_errors(call, values)) is not None:
+            signs = torch.randint(2, bound.shape, generator=self._generator) * 2 - 1
+            moved = (output + bound * signs * self._direction / 2).to(output.dtype)
+            return torch.where(output == output.round(), output, moved)
         return output
 
     def _nudge(self, value: Any) -> Any:

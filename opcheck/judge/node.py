@@ -59,13 +59,20 @@ def judge_values(
         elif tolerance is not None:
             difference = outside_tolerance(index, got, want, tolerance)
         else:
-            difference = _judge_floats(index, got, want, doubles)
+            summation = functools.partial(promises.summation_errors, call, values)
+            difference = _judge_floats(index, got, want, doubles, summation)
         if difference:
             return difference
     return None
 
 
-def _judge_floats(index: int, actual: Tensor, eager: Tensor, doubles: Doubles) -> Difference | None:
+def _judge_floats(
+    index: int,
+    actual: Tensor,
+    eager: Tensor,
+    doubles: Doubles,
+    summation: Callable[[], Tensor | None],
+) -> Difference | None:
     limits, width = torch.finfo(eager.dtype), eager.element_size()
     floor = _FLOOR_UNITS[width]
     gap = distance(actual, eager)
@@ -102,6 +109,8 @@ def _judge_floats(index: int, actual: Tensor, eager: Tensor, doubles: Doubles) -
         # A sum that cancels may be wrong by as much as rounding its terms would move it.
         nudged = in_double(_NUDGE_ULPS[width] * limits.eps)
         units = max(units, 0 if nudged is None else worst_units(nudged))
+        if (bound := summation()) is not None:
+            units = max(units, largest(bound / unit))
     slight = not (error > (_SLIGHT_TIMES_FLOOR * floor * unit).clamp_(min=atol / 10)).any()
     criterion = f"{units:.0f} units of eps * (|expected| + rms), against {truth}"
     return wrong_values(index, actual, eager, error, units * unit, criterion, slight=slight)

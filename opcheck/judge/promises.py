@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
-from opcheck.fx.graph import subgraphs_of
+from opcheck.fx.graph import run_call, subgraphs_of
 from opcheck.judge.compare import distance
 
 _ACCUMULATING = re.compile(
@@ -17,6 +17,9 @@ _ACCUMULATING = re.compile(
     r"|attention|avg_pool|fft|stft|lstm|gru|rnn|upsample|grid_sampler|loss|det$|prod|cross"
     r"|scatter_add|scatter_reduce|embedding_bag|col2im",
     re.IGNORECASE,
+)
+_SUMS_OF_PRODUCTS = re.compile(
+    r"\.(\w*mm|\w*mv|matmul|linear|conv\dd|convolution|dot|einsum|sum|cumsum|mean|avg_pool\dd)$"
 )
 _APPROXIMATED = re.compile(r"\.(exp|log\w*|tanh|sigmoid|gelu|silu|erf|sin|cos|pow|rsqrt|softplus)$")
 _SHIFTS = re.compile(r"shift")
@@ -48,6 +51,18 @@ def is_opaque(call: Call) -> bool:
 def accumulates(call: Call) -> bool:
     """Whether the op adds many terms, in an order that each runtime is free to choose."""
     return bool(_ACCUMULATING.search(call.family))
+
+
+def summation_errors(call: Call, values: Sequence[Any]) -> Tensor | None:
+    """For a plain sum, how far adding its terms one by one may be off: eps times their sizes."""
+    output = call.output
+    if not (_SUMS_OF_PRODUCTS.search(call.family) and getattr(output, "is_floating_point", bool)()):
+        return None
+    sizes = [value.abs() if tensors.is_inexact(value) else value for value in values]
+    # Narrow floats are summed in float32.
+    eps = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
+    total: Tensor = run_call(call, sizes)
+    return total.double().abs().nan_to_num_(nan=0, posinf=0) * eps
 
 
 def rounds_freely(call: Call) -> bool:

@@ -72,7 +72,8 @@ def _with_fixed_defaults(call: Call) -> Call:
 def _nudged(value: Any, share: float) -> Any:
     if not share or not tensors.is_inexact(value):
         return value
-    signs = torch.randint(2, value.shape, dtype=torch.float64).mul_(2).sub_(1)
+    generator = torch.Generator().manual_seed(value.numel())
+    signs = torch.randint(2, value.shape, dtype=torch.float64, generator=generator).mul_(2).sub_(1)
     return tensors.cast(value.cpu(), TO_DOUBLE) * signs.mul_(share).add_(1)
 
 

@@ -56,7 +56,7 @@ class Materializer:
 
     def may_crash_eager(self, call: Call) -> bool:
         """Whether the op is somebody else's code, or may take integers for addresses."""
-        if call.family.split(".")[0] not in ("aten", "prims", "operator", "torch", "math", "onnx"):
+        if is_foreign(call):
             return True
         known = {*_PLAIN_DATA, *self.domains(call)}
         return any(
@@ -91,6 +91,11 @@ class Materializer:
         return ordinary(shape, metadata.dtype)
 
 
+def is_foreign(call: Call) -> bool:
+    """Whether it is a custom op or control flow, which run code that is not PyTorch's."""
+    return call.family.split(".")[0] not in ("aten", "prims", "operator", "torch", "math", "onnx")
+
+
 def ordinary(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     """Standard normal floats, small integers, or fair coins, from the global generator."""
     if dtype == torch.bool:
@@ -116,10 +121,7 @@ def lay_out(value: Any, metadata: Any, sizes: Sizes) -> Any:
 
 
 def bytes_needed(call: Call, sizes: Sizes) -> int:
-    return sum(
-        math.prod(sizes.evaluate(size) for size in tensor.shape) * tensor.element_size()
-        for tensor in tensors.tensors_in([call.inputs, call.select(call.output)])
-    )
+    return sizes.byte_size([call.inputs, call.select(call.output)])
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Other sizes for the dynamic dimensions: within the user's bounds, whatever torch inferred."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -13,6 +15,9 @@ from opcheck.probes.sizes import Sizes, example_sizes, symbolic_parts
 
 _MOST_GROWTH = 8
 _ALWAYS_AFFORDABLE = 128
+_AFFORDABLE_BYTES = 1_000_000_000
+# Bounds above this come from the width of an index, not from the model.
+_LARGEST_BOUND = 2**31 - 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class DynamicAxes:
                 if expression.free_symbols <= values.keys():
                     self.axes.append(Axis(leaf, axis, label, expression, dim))
         self.example = replace(example, values=values)
+        self._program = program
         self._followers = _followers(self.axes, values, program)
         symbols = (s for axis in self.axes for s in sorted(axis.size.free_symbols, key=str))
         self._symbols = [s for s in dict.fromkeys(symbols) if s not in self._followers]
@@ -76,6 +82,14 @@ class DynamicAxes:
     def empty_sizes(self) -> list[list[Sizes]]:
         """Each dynamic dimension at 0 in turn."""
         return [list(self._candidates([{symbol: 0}], least=0)) for symbol in self._symbols]
+
+    def untried_bounds(self) -> str:
+        """The upper bounds that torch inferred, and that ``other_sizes`` does not go past."""
+        return ", ".join(
+            self.describe(replace(self.example, values={**self.example.values, s: top}), {s})
+            for s, top, affordable in self._tops
+            if not affordable
+        ).replace("=", "<=")
 
     def describe(self, sizes: Sizes, symbols: set[sympy.Symbol] | None = None) -> str:
         """The sizes in the user's words, each once, for those symbols that a node depends on."""
@@ -106,11 +120,28 @@ class DynamicAxes:
         for symbol in self._symbols:
             if (bounds := self.example.ranges.get(symbol)) is None:
                 continue
-            affordable = max(_ALWAYS_AFFORDABLE, _MOST_GROWTH * self.example.values[symbol])
             if bounds.lower > 2:
                 yield symbol, int(bounds.lower) - 1
-            if bounds.upper < affordable:
-                yield symbol, int(bounds.upper) + 1
+        yield from ((symbol, top + 1) for symbol, top, affordable in self._tops if affordable)
+
+    @cached_property
+    def _tops(self) -> list[tuple[sympy.Symbol, int, bool]]:
+        """Upper bounds that only torch set, and whether a run just past them is affordable."""
+        return [
+            (symbol, int(bounds.upper), self._is_affordable(symbol, int(bounds.upper) + 1))
+            for symbol in self._symbols
+            if (bounds := self.example.ranges.get(symbol)) is not None
+            and bounds.upper < _LARGEST_BOUND
+            and any(self._candidates([{symbol: int(bounds.upper) + 1}], least=1))
+        ]
+
+    def _is_affordable(self, symbol: sympy.Symbol, size: int) -> bool:
+        if size <= max(_ALWAYS_AFFORDABLE, _MOST_GROWTH * self.example.values[symbol]):
+            return True
+        sizes = next(self._candidates([{symbol: size}], least=1))
+        outputs = (site.call.output for site in self._program.sites)
+        totals = itertools.accumulate(map(sizes.byte_size, outputs))
+        return all(total <= _AFFORDABLE_BYTES for total in totals)
 
     def _candidates(self, changes: list[dict[sympy.Symbol, int]], least: int) -> Iterator[Sizes]:
         example = self.example.values

@@ -1,5 +1,6 @@
 """Numbers for the symbols in a graph's metadata."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,6 +27,12 @@ class Sizes:
         expression = value.node.expr
         chosen = {symbol: self._value(symbol) for symbol in expression.free_symbols}
         return _PYTHON_TYPES[type(value)](expression.xreplace(chosen))
+
+    def byte_size(self, metadata: Any) -> int:
+        return sum(
+            math.prod(map(self.evaluate, tensor.shape)) * tensor.element_size()
+            for tensor in tensors.tensors_in(metadata)
+        )
 
     def with_data_dependent(self, size: int) -> "Sizes":
         return replace(self, data_dependent=size)

@@ -1,7 +1,6 @@
 """Running one job in its own process, within its limits. A Dask worker calls this too."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from opcheck.children import child_environment
 from opcheck.errors import InputError, one_line, root_cause
 from opcheck.regression import job_main, logs
 from opcheck.regression.jobs import Job, failure
@@ -37,13 +37,8 @@ def run_job(job: Job, stop: threading.Event | None = None) -> Report:
 def _supervise(job: Job, scratch: Path, stop: threading.Event) -> str:
     """The cause of failure, if there is one."""
     (scratch / job_main.JOB_FILE).write_bytes(msgspec.json.encode(job))
-    environment = {
-        **os.environ,
-        "ORT_DISABLE_TELEMETRY": "1",
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
-        # So that a killed job leaves no temporary files.
-        "TMPDIR": str(scratch),
-    }
+    # With its own TMPDIR, a killed job leaves no temporary files.
+    environment = {**child_environment(), "TMPDIR": str(scratch)}
     with (
         (scratch / _OUTPUT_FILE).open("wb") as output,
         subprocess.Popen(

@@ -5,7 +5,6 @@ once torch has started threads.
 """
 
 import contextlib
-import os
 import pickle
 import signal
 import subprocess
@@ -17,6 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from opcheck.children import child_environment
 from opcheck.runtimes import catalogue
 from opcheck.runtimes.channel import Receiver, Sender
 from opcheck.runtimes.protocol import Array, Description, Optimization, RuntimeFailure
@@ -124,18 +124,13 @@ class _Process:
     def __init__(self, folder: Path) -> None:
         for name in ("requests", "replies"):
             (folder / name).touch()
-        environment = {
-            **os.environ,
-            "ORT_DISABLE_TELEMETRY": "1",
-            "PYTHONPATH": os.pathsep.join(str(entry) for entry in sys.path if entry),
-        }
         with (folder / "stderr").open("wb") as stderr:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "opcheck.runtimes.worker_main", str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=environment,
+                env=child_environment(),
                 # Ctrl-C is for opcheck, which then ends the worker in order.
                 start_new_session=True,
             )

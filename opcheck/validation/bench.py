@@ -162,7 +162,7 @@ def _judge_control_flow(trial: Trial, actual: Sequence[torch.Tensor]) -> Outcome
     call = trial.call
     output_judge = OutputJudge(
         call.select(trial.output),
-        Precision([site for graph in subgraphs_of(call) for site in graph.all_sites()]),
+        lambda output: Precision([s for graph in subgraphs_of(call) for s in graph.all_sites()]),
         lambda: instability.rounding_noise(
             lambda evaluate: call.select(run_call(call, trial.values, evaluate))
         ),

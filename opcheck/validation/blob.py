@@ -11,7 +11,6 @@ from opcheck.exporter.steps import Arguments
 from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.program import Program
-from opcheck.judge.model import Precision
 from opcheck.options import Options
 from opcheck.probes.materialized import ordinary
 from opcheck.probes.sizes import example_sizes
@@ -67,7 +66,6 @@ def verified_blob(
 
     with Worker(OPENVINO_FX, options.runtime_options) as worker:
         runner = ModelRunner(worker, program, options.timeout)
-        precision = Precision(program.live, worker.describe().settings)
         packed = runner.save_fx(program.outputs, static=True)
         blob = SavedModel(packed.path.with_suffix(".blob"))
         try:
@@ -75,6 +73,12 @@ def verified_blob(
         except RuntimeFailure as failure:
             return Outcome.of(failure)
         actual = runner.run(blob, case.inputs, "default")
-        judge = output_judge(case, program, reference, precision, options.tolerance)
+        settings = worker.describe().settings
+        judge = output_judge(case, program, reference, settings, options.tolerance)
         problem = actual if isinstance(actual, RuntimeFailure) else judge.judge(actual)
-        return Outcome.of(problem) if problem else blob.path.read_bytes()
+        if problem:
+            return Outcome.of(problem)
+        if judge.is_unstable or judge.all_random:
+            why = "are random" if judge.all_random else "move with rounding on these inputs"
+            raise InputError(f"The blob cannot be verified: the program's outputs {why}.")
+        return blob.path.read_bytes()

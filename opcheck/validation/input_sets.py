@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from opcheck.errors import InputError, root_cause
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.options import Options
 from opcheck.probes import edge, rehearsal
-from opcheck.probes.materialized import Materializer
+from opcheck.probes.materialized import Materializer, is_foreign
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.sizes import Sizes
 from opcheck.validation.reference import Reference
@@ -27,6 +29,8 @@ class InputSet:
     expected: Sequence[Any]
     trigger: str = ""
     may_overflow: bool = False
+    splits_repeat: bool = False
+    """Whether two inputs differ that are one tensor in the example."""
 
 
 class InputSets:
@@ -42,7 +46,17 @@ class InputSets:
         """By probe, the other sizes that the model has accepted so far."""
 
     def example(self) -> InputSet:
-        return self._real("example", self._reference.example, "The example inputs")
+        real = functools.partial(
+            self._real, "example", self._reference.example, "The example inputs"
+        )
+        try:
+            return real()
+        except InputError as error:
+            # Some modules run only while they are exported. Their program still has an answer.
+            self._reference.give_up_module(f"the module raises {root_cause(error)}")
+            with contextlib.suppress(InputError):
+                return real()
+            raise
 
     def user(self) -> Iterator[InputSet]:
         for number, given in enumerate(self._options.inputs):
@@ -51,6 +65,19 @@ class InputSets:
             except InputError as error:
                 raise InputError(f"Input set {number} does not fit the model: {error}.") from None
             yield self._real("user", inputs, f"Input set {number}", f"input set {number}")
+
+    def repeats_apart(self) -> Iterator[InputSet]:
+        """Where the example passes one tensor twice, the export reads only one of the two."""
+        example, names = self._reference.example, [node.name for node in self._program.inputs]
+        first: dict[int, int] = {}
+        self._materializer.reseed("repeats")
+        for leaf, value in enumerate(example):
+            twin = first.setdefault(id(value), leaf)
+            if isinstance(value, torch.Tensor) and twin != leaf:
+                inputs = [*example[:leaf], _other_values(value), *example[leaf + 1 :]]
+                if (expected := self._rehearsed_outputs(inputs)) is not None:
+                    trigger = f"different values for {names[twin]} and {names[leaf]}"
+                    yield InputSet("example", inputs, expected, trigger, splits_repeat=True)
 
     def shapes(self) -> Iterator[InputSet]:
         yield from self._resized("shapes", self._axes.other_sizes())
@@ -88,12 +115,17 @@ class InputSets:
                     break
                 self._materializer.reseed(self._axes.describe(sizes))
                 inputs = self._axes.resize(self._reference.example, sizes)
-                if probe == "edge" and not self._survivors([inputs.copy])[0]:
-                    continue
-                if (expected := self._accepted_outputs(inputs)) is not None:
+                if (expected := self._rehearsed_outputs(inputs, probe == "edge")) is not None:
                     self.accepted[probe].append(sizes)
                     yield InputSet(probe, inputs, expected, self._axes.describe(sizes))
                     break
+
+    def _rehearsed_outputs(self, inputs: list[Any], risky: bool = False) -> list[Any] | None:
+        """Somebody else's op may crash on inputs that nobody chose, and a loop may never end."""
+        risky = risky or any(is_foreign(site.call) for site in self._program.sites)
+        if risky and not self._survivors([inputs.copy])[0]:
+            return None
+        return self._accepted_outputs(inputs)
 
     def _accepted_outputs(self, inputs: Sequence[Any]) -> list[Any] | None:
         try:
@@ -112,6 +144,13 @@ class InputSets:
 
         trials = [functools.partial(rehearse, make) for make in makers]
         return rehearsal.survivors(trials, self._options.timeout, self._options.memory_limit_gb)
+
+
+def _other_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Near the old ones or among them, so that they stay valid as token ids, masks and so on."""
+    if tensors.is_inexact(tensor):
+        return tensor * (1 - torch.rand(tensor.shape) / 2).to(tensor)
+    return tensor.roll(1)
 
 
 def _all_finite(outputs: Sequence[Any]) -> bool:

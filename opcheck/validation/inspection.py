@@ -13,7 +13,6 @@ from opcheck.exporter.steps import split_arguments
 from opcheck.fx import source, tensors
 from opcheck.fx.describe import describe_program
 from opcheck.fx.program import Program
-from opcheck.judge.model import Precision
 from opcheck.options import Options
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.sizes import Sizes
@@ -103,10 +102,13 @@ class _Inspection:
     def run(self, failure: Finding | None, reproducer: Reproducer) -> None:
         subject, program, ledger, found = self._subject, self._program, self._ledger, self._found
         found.graph = describe_program(program)
-        ladder = self._start_ladder()
+        ladder = own_error = None
+        try:
+            ladder = self._start_ladder()
+        except Exception as error:
+            own_error = self._own_error(error)
         self._walker.find_untranslatable()
         whole_model = WholeModel(ladder, self._options.tolerance) if ladder else None
-        own_error = None
         other_sizes = self._assumed_sizes()
         if self._reference:
             sets = InputSets(self._reference, program, self._axes, self._options)
@@ -116,8 +118,7 @@ class _Inspection:
             except InputError as error:
                 found.input_error = str(error)
             except Exception as error:
-                own_error = root_cause(error)
-                found.errors.append(f"while checking the whole model: {own_error}")
+                own_error = self._own_error(error)
         made_up = self._check_made_up(other_sizes)
 
         ran = bool(whole_model and whole_model.ran_example)
@@ -132,6 +133,7 @@ class _Inspection:
         )
         if whole_model and ladder:
             reproducer.for_model(whole_model, ladder)
+            found.errors += whole_model.errors
         found.errors += ledger.errors
         found.results += [verdicts.result(site) for site in program.sites]
         if failure and failure.stage == "optimizer" and not program.has_weights:
@@ -142,11 +144,16 @@ class _Inspection:
         elif own_error and not (whole_model and whole_model.findings):
             found.results.append(self._model_bypass(rules.OWN_ERROR, own_error))
         elif whole_model:
-            found.results.append(whole_model.result(subject.origin))
+            found.results.append(whole_model.result(subject.origin, self._axes.untried_bounds()))
         else:
             unprobed = (rules.NO_VALID_INPUTS, "the chosen probes have none for the whole model")
             bypass = unprobed if self._reference else (rules.NO_WEIGHTS, "")
             found.results.append(self._model_bypass(*bypass))
+
+    def _own_error(self, error: Exception) -> str:
+        cause = root_cause(error)
+        self._found.errors.append(f"while checking the whole model: {cause}")
+        return cause
 
     def _model_bypass(self, rule: rules.Rule, detail: str = "") -> Result:
         return messages.bypassed(rule, "model", detail, location=self._subject.origin)
@@ -178,7 +185,7 @@ class _Inspection:
         return Ladder(
             self._reference,
             self._program,
-            Precision(self._program.live, self._found.runtime_settings),
+            self._found.runtime_settings,
             subject.exporter,
             saved,
             runner,
@@ -203,6 +210,7 @@ class _Inspection:
         self._progress("Comparing the whole model", 0, None)
         cases = itertools.chain(
             real,
+            sets.repeats_apart() if "example" in probes else (),
             sets.shapes() if "shapes" in probes else (),
             sets.edge() if "edge" in probes else (),
         )

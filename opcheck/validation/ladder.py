@@ -1,7 +1,7 @@
 """After a whole-model mismatch: rerun the exporter's steps, and name the first wrong one."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,7 +41,7 @@ class Diagnosis:
 class Ladder:
     reference: Reference
     program: Program
-    precision: Precision
+    runtime_settings: Mapping[str, str]
     exporter: Exporter
     shipped: SavedModel
     runner: ModelRunner
@@ -57,6 +57,9 @@ class Ladder:
             or self._failing_nodes(case, output)
             or self._after_translation(case, judge, output)
         )
+
+    def precision(self, output: int | None) -> Precision:
+        return Precision(self.program.sites_behind_output(output), self.runtime_settings)
 
     @cached_property
     def captured(self) -> Program:
@@ -80,7 +83,7 @@ class Ladder:
         captured_output = _wrong_output(self.captured, case, judge)
 
         def suspects() -> list[Site]:
-            trace = narrowing.Trace(self.precision)
+            trace = narrowing.Trace(self.precision(decomposed_output))
             if captured_output is None:
                 self.captured.run(case.inputs, trace.evaluate)
             else:
@@ -92,14 +95,15 @@ class Ladder:
             evidence = "The captured graph is right in PyTorch, and the decomposed one is wrong."
             return Diagnosis("decomposition", evidence, suspects)
         evidence = "The graph that torch.export captured differs from the module, in PyTorch."
+        if case.splits_repeat:
+            evidence += " The example passes one tensor twice, so the graph reads only one of them."
         return Diagnosis("capture", evidence, suspects)
 
     def _failing_nodes(self, case: InputSet, output: int | None) -> Diagnosis | None:
         failed: Any = self.program.sites
-        if case.probe not in ("example", "user"):  # Those were walked already.
+        if case.probe not in ("example", "user") or case.splits_repeat:  # Else walked already.
             failed = set(self.walker.walk(case.inputs, case.probe, case.trigger, case.may_overflow))
-        ends = self.program.outputs if output is None else self.program.outputs[output : output + 1]
-        behind = self.program.sites_behind(ends)
+        behind = self.program.sites_behind_output(output)
         culprits = {
             site: finding
             for site in self.program.sites
@@ -127,8 +131,9 @@ class Ladder:
             return not isinstance(actual, RuntimeFailure) and judge.judge(actual) is None
 
         def suspects(saved: SavedModel, level: Optimization) -> Callable[[], list[Site]]:
+            precision = self.precision(output)
             return lambda: narrowing.in_runtime(
-                self.program, case.inputs, output, saved.onnx, self.runner, level, self.precision
+                self.program, case.inputs, output, saved.onnx, self.runner, level, precision
             )
 
         if self.shipped.onnx is None:

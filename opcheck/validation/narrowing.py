@@ -141,7 +141,7 @@ def in_runtime(
         expected = values_at(program, inputs, [node])
         with removed_afterwards(cut_at(node, *also)) as cut:
             actual = runner.run(cut, inputs, optimization)
-        judge = OutputJudge(expected, precision, list)
+        judge = OutputJudge(expected, lambda output: precision, list)
         return isinstance(actual, RuntimeFailure) or judge.judge(actual[:1]) is not None
 
     wrong = _first_wrong(program, named, output, is_wrong, deadline)

@@ -1,8 +1,7 @@
 """The original model, run without leaving a trace on it."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +14,7 @@ from opcheck.exporter.steps import Arguments, split_arguments
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.judge import referee
-
-Convert = Callable[[torch.Tensor], torch.Tensor]
+from opcheck.validation.borrowing import Convert, borrowed
 
 
 class Reference:
@@ -27,11 +25,16 @@ class Reference:
         self.example, self._structure = pytree.tree_flatten(arguments)
         self._keywords = list(arguments[1])
         self._decomposed = decomposed
+        self.why_no_module = "the module is not kept"
 
     @property
     def is_module(self) -> bool:
         """A saved program does not keep its module, and so is its own reference."""
         return isinstance(self.model, torch.nn.Module)
+
+    def give_up_module(self, why: str) -> None:
+        if self.is_module:
+            self.model, self.why_no_module = self._decomposed.exported, why
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         if not self.is_module:
@@ -79,7 +82,7 @@ class Reference:
         args, kwargs = self.arguments(_copies(inputs, convert))
         written = self._decomposed.exported.graph_signature.parameters_to_mutate
         forget_recurrent_kernels()
-        with _borrowed(self.model, convert, copy_parameters=bool(written)), _no_fast_path():
+        with borrowed(self.model, convert, copy_parameters=bool(written)), _no_fast_path():
             returned = tensors.leaves(self.model(*args, **kwargs))
         return self._decomposed.onnx_outputs(returned)
 
@@ -87,48 +90,12 @@ class Reference:
 def try_module(model: torch.nn.Module, arguments: Arguments) -> None:
     """Raises whatever the module raises on these arguments."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments)
-    with _borrowed(model, lambda tensor: tensor, copy_parameters=True):
+    with borrowed(model, lambda tensor: tensor, copy_parameters=True):
         model(*args, **kwargs)
 
 
 def _copies(inputs: Sequence[Any], convert: Convert) -> list[Any]:
     return [convert(v.detach()).clone() if isinstance(v, torch.Tensor) else v for v in inputs]
-
-
-@contextlib.contextmanager
-def _borrowed(model: torch.nn.Module, convert: Convert, copy_parameters: bool) -> Iterator[None]:
-    """Swap in copies of the state, so that a forward pass writes to those.
-
-    ``deepcopy`` would double the weights, and many modules do not survive it.
-    """
-    stand_ins: dict[int, torch.Tensor] = {}
-
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in stand_ins:
-            shared = isinstance(tensor, torch.nn.Parameter) and not copy_parameters
-            stand_ins[id(tensor)] = convert(tensor if shared else tensor.detach().clone())
-        return stand_ins[id(tensor)]
-
-    def replacement(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return stand_in(value)
-        if type(value) in (list, tuple):
-            return type(value)(map(replacement, value))
-        if isinstance(value, dict) and (type(value) is dict or tensors.tensors_in(value)):
-            value = copy.copy(value)
-            for key in value:
-                value[key] = replacement(value[key])
-        return value
-
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        for attributes, original in saved:
-            attributes.update({name: replacement(value) for name, value in original.items()})
-        yield
-    finally:
-        for attributes, original in saved:
-            attributes.clear()
-            attributes.update(original)
 
 
 @contextlib.contextmanager

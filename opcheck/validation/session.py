@@ -1,14 +1,14 @@
 """The workers and the record of one check, from before the export to the report."""
 
 import contextlib
-import importlib.metadata
+import importlib
+import json
 import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
 import torch
 
 from opcheck import messages, rules
@@ -146,7 +146,7 @@ def record(name: str, options: Options, settings: Mapping[str, Any], found: Find
         versions=found.versions,
         runtime_settings=found.runtime_settings,
         # As a log would give them back: lists, not tuples.
-        options=msgspec.json.decode(msgspec.json.encode(recorded, enc_hook=dict)),
+        options=json.loads(json.dumps(recorded, default=_plain)),
         seed=options.seed,
         root=os.getcwd(),
         errors=tuple(found.errors),
@@ -155,8 +155,14 @@ def record(name: str, options: Options, settings: Mapping[str, Any], found: Find
 
 
 def package_versions() -> dict[str, str]:
-    packages = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    # From the modules, since a nightly build may be installed under another name.
+    modules = {name: importlib.import_module(name.replace("-", "_")) for name in _PACKAGES}
+    packages = {name: str(module.__version__) for name, module in modules.items()}
     return {"opcheck": __version__, "python": platform.python_version(), **packages}
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def _is_large(model: Any) -> bool:

@@ -1,12 +1,13 @@
 """Comparing the model that the user will ship with the original."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from opcheck import messages, rules
+from opcheck.errors import root_cause
 from opcheck.fx import source
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
@@ -23,8 +24,6 @@ from opcheck.validation.ledger import add_finding
 from opcheck.validation.narrowing import MOST_SUSPECTS
 from opcheck.validation.reference import Reference
 
-_NO_MODULE = "The exported program is the reference, since the module is not kept."
-
 
 @dataclass(frozen=True)
 class ModelEvidence:
@@ -38,7 +37,7 @@ def output_judge(
     case: InputSet,
     program: Program,
     reference: Reference,
-    precision: Precision,
+    runtime_settings: Mapping[str, str],
     tolerance: Tolerance | None,
 ) -> OutputJudge:
     def movements() -> Iterator[list[torch.Tensor]]:
@@ -46,8 +45,13 @@ def output_judge(
         with contextlib.suppress(Exception):  # Many models hard-code a dtype.
             yield from instability.movement(reference.run_in_double(case.inputs), case.expected)
 
-    random = _unknowable_outputs(program)
-    return OutputJudge(case.expected, precision, movements, random=random, tolerance=tolerance)
+    return OutputJudge(
+        case.expected,
+        lambda output: Precision(program.sites_behind_output(output), runtime_settings),
+        movements,
+        random=_unknowable_outputs(program),
+        tolerance=tolerance,
+    )
 
 
 def _unknowable_outputs(program: Program) -> set[int]:
@@ -69,6 +73,7 @@ class WholeModel:
         self.findings: list[Finding] = []
         self.evidence: dict[str, ModelEvidence] = {}
         """By stage."""
+        self.errors: list[str] = []
         self.ran_example = False
 
         self._random = _unknowable_outputs(program)
@@ -78,12 +83,12 @@ class WholeModel:
         shown: set[str] = set()
         for case in cases:
             # One wrong size is enough, and a model that is wrong anyway needs no unusual inputs.
-            made_up = case.probe in ("shapes", "edge")
+            made_up = case.probe in ("shapes", "edge") or case.splits_repeat
             settled = made_up and any(finding.level == "error" for finding in self.findings)
             if not settled and case.trigger not in shown and not self._check(case):
                 shown.add(case.trigger)
 
-    def result(self, origin: Location | None) -> Result:
+    def result(self, origin: Location | None, untried: str = "") -> Result:
         compared_on = tuple(self._compared_on)
         if self.findings:
             # What failing nodes explain is in their results already, so the rest comes first.
@@ -97,7 +102,9 @@ class WholeModel:
                 opaque = any(promises.is_opaque(site.call) for site in self._program.sites)
                 rule = rules.NO_PYTORCH_MEANING if opaque else rules.RANDOM
             return messages.bypassed(rule, "model", location=origin)
-        remarks = [] if self._ladder.reference.is_module else [_NO_MODULE]
+        remarks = self._about_the_reference()
+        if untried:
+            remarks.append(f"The export assumes {untried}. Larger sizes cost too much to try.")
         if self._random:
             remarks.append(f"Outputs {sorted(self._random)} are random: shape and dtype only.")
         if self._unstable_share:
@@ -109,7 +116,7 @@ class WholeModel:
     def _check(self, case: InputSet) -> bool:
         ladder = self._ladder
         judge = output_judge(
-            case, self._program, ladder.reference, ladder.precision, self._tolerance
+            case, self._program, ladder.reference, ladder.runtime_settings, self._tolerance
         )
         actual = ladder.runner.run(ladder.shipped, case.inputs, "default")
         problem = actual if isinstance(actual, RuntimeFailure) else judge.judge(actual)
@@ -117,14 +124,25 @@ class WholeModel:
         if problem is None:
             if case.probe != "edge":
                 self._unstable_share = max(self._unstable_share, judge.unstable_share)
-            if not judge.is_unstable and not self._all_random:
+            if not judge.is_unstable and not judge.all_random:
                 self._compared_on[case.probe] = None
             return True
         self._compared_on[case.probe] = None
-        add_finding(
-            self.findings, self._finding(case, problem, ladder.diagnose(case, judge, problem))
-        )
+        try:
+            finding = self._finding(case, problem, ladder.diagnose(case, judge, problem))
+        except Exception as error:
+            # Failing to explain a mismatch must not lose it.
+            cause = root_cause(error)
+            self.errors.append(f"while explaining the model's mismatch: {cause}")
+            evidence = f"The stage is a guess, since the search for it raised {cause}."
+            finding = self._finding(case, problem, Diagnosis("translation", evidence))
+        add_finding(self.findings, finding)
         return False
+
+    def _about_the_reference(self) -> list[str]:
+        reference = self._ladder.reference
+        remark = f"The exported program is the reference, since {reference.why_no_module}."
+        return [] if reference.is_module else [remark]
 
     def _finding(self, case: InputSet, problem: Problem, diagnosis: Diagnosis) -> Finding:
         outcome = Outcome.of(problem)
@@ -141,8 +159,7 @@ class WholeModel:
             listed = ", ".join(f"{s.name} ({s.call.op})" for s in suspects[:MOST_SUSPECTS])
             more = ", ..." if len(suspects) > MOST_SUSPECTS else "."
             evidence += f" The values part at {listed}{more}"
-        if not self._ladder.reference.is_module:
-            evidence += f" {_NO_MODULE}"
+        evidence = " ".join([evidence, *self._about_the_reference()])
         locations = dict.fromkeys(source.location_of(site.node) for site in suspects)
         return Finding(
             rule_id=rule.id,

@@ -77,7 +77,8 @@ def from_module(subject: Subject, inputs: Sequence[Any] | None) -> Iterator[Cand
     for private in (False, True):
         shown = model if private else copy.deepcopy(model)
         if not private:
-            for tensor in shown.state_dict().values():
+            # Not the state dict, which leaves out some buffers and all plain tensors.
+            for tensor in tensors.tensors_in([vars(module) for module in shown.modules()]):
                 tensor.copy_(_made_up(tensor))
         traced = example if private else list(map(_made_up, example))
         run = traced if inputs is None else inputs if private else list(map(_made_up, inputs))

@@ -172,7 +172,7 @@ class Reproducer:
                 self._subject, None if case.inputs is example else case.inputs
             ),
         )
-        relative = ladder.precision.relative
+        relative = ladder.precision(finding.mismatch.output if finding.mismatch else None).relative
         level: Optimization = "default" if finding.stage == "runtime-optimizer" else "none"
         title = ", ".join(dict.fromkeys(site.call.op for site in evidence.suspects)) or "the model"
         return self._first_that_fails(title, finding, candidates, level, (relative, relative))
