@@ -3,7 +3,8 @@ import torch
 from onnxscript import opset20 as op
 from torch.nn import functional
 
-from tests.support import WRONG_GELU, Mlp, aten, check, fails, randn
+import opcheck
+from tests.support import WRONG_GELU, Function, Mlp, aten, check, fails, randn
 
 
 def scaled_sin(factor):
