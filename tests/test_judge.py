@@ -4,6 +4,7 @@ from onnxscript import opset20 as op
 from torch.nn import functional
 
 import opcheck
+from opcheck import rules
 from tests.support import WRONG_GELU, Function, Mlp, aten, check, fails, randn
 
 
@@ -91,9 +92,10 @@ def test_a_long_sum_that_cancels_never_fails():
     program = torch.onnx.export(Function(torch.sum).eval(), (centred(200_000),))
     options = opcheck.Options(probes=(), inputs=[(centred(200_000).roll(n),) for n in range(20)])
 
-    assert {result.verdict for result in opcheck.check(program, options=options).results} == {
-        "pass"
-    }
+    node, model = opcheck.check(program, options=options).results
+
+    assert node.verdict == "pass"
+    assert model.rule_id == rules.ILL_CONDITIONED.id
 
 
 def test_wrong_indices_among_ties_are_still_found():
