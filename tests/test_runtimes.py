@@ -67,6 +67,34 @@ def test_a_real_difference_is_attributed_to_the_runtime_that_has_it():
     assert "Tensor-likes are not equal" in reproduction.stderr
 
 
+@pytest.mark.parametrize("fill", [lambda x: x.new_ones(()), lambda x: x.new_full((), 2.0)])
+@pytest.mark.parametrize(("optimize", "verdict"), [(True, "bypass"), (False, "fail")])
+def test_a_runtime_fault_counts_unless_the_node_was_folded_away(fill, optimize, verdict):
+    """OpenVINO expands a scalar to the empty shape as shape [1]."""
+    report = check(
+        lambda x: x + fill(x), randn(3), runtime="openvino", export={"optimize": optimize}
+    )
+
+    (result,) = (r for r in report.runs[0].nodes if r.verdict != "pass")
+    assert result.verdict == verdict
+    assert "float32[1] instead of float32[]" in result.message
+
+
+def test_a_fault_on_negative_indices_counts_only_where_the_model_can_make_them():
+    """OpenVINO's PyTorch front end misreads a negative index beside another index."""
+
+    def pick(x, free):
+        rows, columns = torch.arange(4)[:, None], torch.arange(5)
+        return x[rows, columns], x[rows, free], x[rows, columns - 5]
+
+    report = check(pick, randn(4, 5), torch.arange(5), runtime="openvino-fx")
+
+    assert [(r.node, r.probe) for r in fails(report)] == [
+        ("index_1", "materialized"),
+        ("index_2", "example"),
+    ]
+
+
 def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
     report = check(lambda x: (x.cumsum(0), x.digamma()), randn(3).abs(), runtime="openvino-fx")
 

@@ -11,6 +11,8 @@ from opcheck.fx import tensors
 from opcheck.fx.graph import Evaluate, Graph, Site, eager
 
 _SIZE_QUERIES = ("aten.sym_size", "aten.sym_numel", "aten.sym_stride")
+_FILLS = ("aten.new_ones", "aten.new_zeros", "aten.ones_like", "aten.zeros_like")
+_FILLS_WITH_LAST_ARGUMENT = ("aten.new_full", "aten.full_like")
 
 
 class Program:
@@ -80,15 +82,20 @@ class Program:
         varying: set[torch.fx.Node] = set()
         for graph in self.graph.all_graphs():
             starts = self.inputs if graph is self.graph else graph.placeholders
-            varying |= graph.downstream(
-                starts, lambda node: not str(node.target).startswith(_SIZE_QUERIES)
-            )
+            varying |= graph.downstream(starts, _reads_values)
         return varying
 
     @cached_property
     def _writes_in_place(self) -> bool:
         schemas = (getattr(site.call.target, "_schema", None) for site in self.sites)
         return any(schema.is_mutable for schema in schemas if schema)
+
+
+def _reads_values(node: torch.fx.Node) -> bool:
+    op = str(node.target)
+    if op.startswith(_FILLS_WITH_LAST_ARGUMENT):
+        return isinstance(node.kwargs.get("fill_value", node.args[-1]), torch.fx.Node)
+    return not op.startswith(_SIZE_QUERIES + _FILLS)
 
 
 def _named_outputs(exported: torch.export.ExportedProgram) -> list[Any]:

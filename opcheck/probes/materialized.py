@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,10 @@ class Materializer:
         self._seed = seed
         self._user_domains = user_domains
 
-    def draw(self, call: Call, sizes: Sizes, draw: object) -> list[Any]:
-        """Inputs that depend only on the seed, the signature, the sizes and ``draw``."""
+    def draw(
+        self, call: Call, sizes: Sizes, draw: object, never_negative: Sequence[int] = ()
+    ) -> list[Any]:
+        """Inputs that depend only on the seed, the signature and the other arguments."""
         self.reseed(call.signature, draw)
         values = [self._ordinary(metadata, sizes) for metadata in call.inputs]
         arguments = call.named()
@@ -36,6 +38,10 @@ class Materializer:
             for slot, valid in zip(slots, tensors.leaves(domain(named[name], named)), strict=True):
                 if isinstance(slot, Slot):
                     values[slot.index] = valid.to(call.inputs[slot.index].dtype)
+        for index in never_negative:
+            # Negating would put the index -size out of range.
+            mirrored = ~values[index] if index in self.confined_slots(call) else -values[index]
+            values[index] = values[index].maximum(mirrored)
         return [
             lay_out(value, meta, sizes) for value, meta in zip(values, call.inputs, strict=True)
         ]

@@ -20,6 +20,12 @@ class NodeRecord:
     findings: list[Finding] = field(default_factory=list)
     compared_on: dict[str, None] = field(default_factory=dict)
     bypass: Outcome | None = None
+    negative_in: dict[int, bool] = field(default_factory=dict)
+    """By slot, for integer inputs that no user input can change: whether any was below zero."""
+
+    @property
+    def never_negative(self) -> tuple[int, ...]:
+        return tuple(slot for slot, seen in self.negative_in.items() if not seen)
 
     @property
     def has_error(self) -> bool:

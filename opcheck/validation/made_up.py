@@ -93,9 +93,10 @@ class MadeUpProbes:
     ) -> None:
         groups: dict[Hashable, list[Site]] = {}
         for site in sites:
-            findings = self._ledger.records[site].findings
-            if not any(finding.rule_id in _WHATEVER_THE_INPUTS for finding in findings):
-                identity = (site.call.signature, tolerance_at(site, self._options), key(site))
+            record = self._ledger.records[site]
+            if not any(finding.rule_id in _WHATEVER_THE_INPUTS for finding in record.findings):
+                tolerance = tolerance_at(site, self._options)
+                identity = (site.call.signature, tolerance, record.never_negative, key(site))
                 groups.setdefault(identity, []).append(site)
         for done, group in enumerate(groups.values()):
             self._progress(activity, done, len(groups))
@@ -133,19 +134,30 @@ class MadeUpProbes:
         if refusal := self._bench.too_large(bytes_needed(call, sizes)):
             self._ledger.enter(sites, probe, refusal)
             return False
-        trials = self._valid_trials(call, sizes, probe, tolerance_at(sites[0], self._options))
-        outcome, trial = self._confirmed(trials)
+        tolerance = tolerance_at(sites[0], self._options)
+        trials = functools.partial(self._valid_trials, call, sizes, probe, tolerance)
+        outcome, trial = self._confirmed(trials(()))
+        if outcome.failed and (slots := self._ledger.records[sites[0]].never_negative):
+            # A fault that needs a negative position cannot harm a model that counts from zero.
+            outcome, trial = self._confirmed(trials(slots))
         if not is_twin or outcome.rule is rules.WRONG_VALUES:
             self._ledger.enter(sites, probe, outcome, trial, trigger, made_up=True)
         return outcome is AGREED
 
     def _valid_trials(
-        self, call: Call, sizes: Sizes, probe: str, tolerance: Tolerance | None
+        self,
+        call: Call,
+        sizes: Sizes,
+        probe: str,
+        tolerance: Tolerance | None,
+        never_negative: Sequence[int],
     ) -> Iterator[Trial | Outcome]:
         risky = probe == "edge" or self.materializer.may_crash_eager(call)
         for number, size in enumerate(_DATA_DEPENDENT_SIZES * 2):
             drawn_sizes = sizes.with_data_dependent(sizes.data_dependent and size)
-            draw = functools.partial(self.materializer.draw, call, drawn_sizes, number)
+            draw = functools.partial(
+                self.materializer.draw, call, drawn_sizes, number, never_negative
+            )
             if risky and not self._survivors(call, [draw]):
                 yield Outcome(rules.NO_VALID_INPUTS, "PyTorch fails on the made-up inputs")
                 if number:
@@ -175,9 +187,10 @@ class MadeUpProbes:
         free = [slot for slot in free if slot not in self.materializer.confined_slots(call)]
         if not free or self._bench.too_large(bytes_needed(call, sizes)):
             return
+        never_negative = self._ledger.records[sites[0]].never_negative
 
         def draw(kind: edge.EdgeClass, number: int) -> list[Any]:
-            values = self.materializer.draw(call, sizes, (kind.name, number))
+            values = self.materializer.draw(call, sizes, (kind.name, number), never_negative)
             return kind.overwrite([fixed.get(i, v) for i, v in enumerate(values)], free, number)
 
         try:

@@ -98,6 +98,10 @@ class Verdicts:
             return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
         if all(f.rule_id in REFUSALS for f in record.findings) and self._was_replaced(site, first):
             return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
+        # A wrong translation is folded into a wrong constant, but the runtime takes no part.
+        only_the_runtime = all(finding.stage == "runtime" for finding in record.findings)
+        if only_the_runtime and self.model_verdict == "pass" and self._was_folded(site):
+            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
         return None
 
     def _was_replaced(self, site: Site, refusal: Finding) -> bool:
@@ -106,7 +110,15 @@ class Verdicts:
             return False
         if self.shipped_ran_example and self.model_verdict != "fail":
             return refusal.probe == "example"
-        return site.node not in self.program.varying and site.name not in self._shipped_names
+        return self._was_folded(site)
+
+    def _was_folded(self, site: Site) -> bool:
+        return (
+            self.shipped is not None
+            and site.node in self.program.graph.sites
+            and site.node not in self.program.varying
+            and site.name not in self._shipped_names
+        )
 
     @cached_property
     def _shipped_names(self) -> dict[str, str]:

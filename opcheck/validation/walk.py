@@ -110,10 +110,13 @@ class Walker:
         return self._bench.too_large(size) or self._bench.attempt(trial)
 
     def _remember_constants(self, site: Site, values: list[Any]) -> None:
-        self.constants[site] = {
+        fixed = {
             slot: value
             for slot, (node, value) in enumerate(zip(site.sources, values, strict=True))
-            if isinstance(value, torch.Tensor)
-            and value.ndim == 0
-            and node not in self._program.varying
+            if isinstance(value, torch.Tensor) and node not in self._program.varying
         }
+        self.constants[site] = {slot: value for slot, value in fixed.items() if value.ndim == 0}
+        negative_in = self._ledger.records[site].negative_in
+        for slot, value in fixed.items():
+            if tensors.is_integer(value) and value.dtype.is_signed:
+                negative_in[slot] = negative_in.get(slot, False) or bool((value < 0).any())
