@@ -98,7 +98,9 @@ def test_dropout_left_on_is_lost_coverage(changes):
     old = check(model, randn(2, 8)).runs[0]
     model.eval = model.train
     status, news = changes(old, check(model, randn(2, 8)).runs[0])
-    assert (status, news) == (1, [("lost", "model"), ("lost", "native_dropout")])
+    # In eval mode, torch 2.13 makes a clone of dropout, and 2.16 no node at all.
+    change = "lost" if len(old.nodes) == 2 else "new"
+    assert (status, news) == (1, [("lost", "model"), (change, "native_dropout")])
 
 
 OTHER_LINE = at("z = gelu(y)", 4)

@@ -95,6 +95,16 @@ def test_a_fault_on_negative_indices_counts_only_where_the_model_can_make_them()
     ]
 
 
+def test_the_fx_route_takes_memory_formats_layouts_dtypes_and_devices():
+    def rearrange(x):
+        ones = torch.ones(2, dtype=torch.float16, layout=torch.strided, device="cpu")
+        return x.mT.contiguous() + ones, x.clone(memory_format=torch.channels_last)
+
+    report = check(rearrange, randn(1, 3, 2, 4), runtime="openvino-fx")
+
+    assert {result.verdict for result in report.results} == {"pass"}
+
+
 def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
     report = check(lambda x: (x.cumsum(0), x.digamma()), randn(3).abs(), runtime="openvino-fx")
 

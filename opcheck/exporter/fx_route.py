@@ -17,7 +17,7 @@ from opcheck.fx import tensors
 from opcheck.fx.call import Call, is_assertion, op_name
 from opcheck.fx.graph import Graph
 from opcheck.fx.program import Program
-from opcheck.runtimes.fx_format import NodeSpec, Ref, TensorSpec
+from opcheck.runtimes.fx_format import MemoryFormat, NodeSpec, Ref, TensorSpec
 
 aten = torch.ops.aten
 _WITH_MEMORY_FORMAT = {
@@ -121,6 +121,8 @@ def _specs(
         if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
             hint = item.node.hint
             return item.node.pytype(_SIZE_OF_UNKNOWN if hint is None else hint)
+        if isinstance(item, torch.memory_format):
+            return MemoryFormat(str(item))
         return torch.device("cpu") if isinstance(item, torch.device) else item
 
     specs = []

@@ -12,6 +12,13 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class MemoryFormat:
+    """Stands for a ``torch.memory_format``, which ``torch.save`` cannot pickle."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     dtype: Any
     shape: tuple[int, ...]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from opcheck.runtimes.fx_format import NodeSpec, Ref, TensorSpec
+from opcheck.runtimes.fx_format import MemoryFormat, NodeSpec, Ref, TensorSpec
 from opcheck.runtimes.openvino_device import Device, ov, session_of, text_of
 from opcheck.runtimes.protocol import Description, Optimization, RuntimeFailure, Session
 
@@ -70,6 +70,12 @@ def _convert(nodes: Sequence[NodeSpec]) -> Any:
 def _graph_module(nodes: Sequence[NodeSpec]) -> torch.fx.GraphModule:
     graph, owner = torch.fx.Graph(), torch.nn.Module()
     built: dict[str, torch.fx.Node] = {}
+
+    def argument(item: Any) -> Any:
+        if isinstance(item, MemoryFormat):
+            return pkgutil.resolve_name(item.name)
+        return built[item.name] if isinstance(item, Ref) else item
+
     for spec in nodes:
         target = spec.name
         if spec.opcode == "get_attr":
@@ -77,9 +83,7 @@ def _graph_module(nodes: Sequence[NodeSpec]) -> torch.fx.GraphModule:
             setattr(owner, target, _graph_module(spec.target) if is_subgraph else spec.target)
         elif spec.opcode == "call_function":
             target = _resolve(spec.target)
-        args, kwargs = map_aggregate(
-            (spec.args, spec.kwargs), lambda a: built[a.name] if isinstance(a, Ref) else a
-        )
+        args, kwargs = map_aggregate((spec.args, spec.kwargs), argument)
         node = built[spec.name] = graph.create_node(spec.opcode, target, args, kwargs, spec.name)
         if spec.value is not None:
             node.meta["val"] = map_aggregate(spec.value, _metadata)
