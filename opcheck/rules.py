@@ -238,3 +238,10 @@ MODEL_VANISHED = _rule(
     "The model is in the baseline, but not in this log",
     "Bring the model back, or make a new baseline if it is meant to be gone.",
 )
+NEEDS_ITS_GRAPH = _rule(
+    3015,
+    "needs-its-graph",
+    "none",
+    "The node fails only when cut out of its graph",
+    "The whole model runs and matches, and that comparison covers the node.",
+)

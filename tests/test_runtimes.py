@@ -105,6 +105,22 @@ def test_the_fx_route_takes_memory_formats_layouts_dtypes_and_devices():
     assert {result.verdict for result in report.results} == {"pass"}
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.cat([torch.tensor([]), x]),
+        lambda x: torch.fft.fftn(x).real,
+        lambda x: torch.where(torch.arange(4) > 0, torch.arange(4).log().long() + 8, 0) * x,
+    ],
+    ids=["an empty cache", "complex values", "a constant past 32 bits"],
+)
+def test_a_node_that_fails_only_when_cut_out_of_its_graph_is_no_finding(function):
+    report = check(function, randn(2, 4), runtime="openvino-fx")
+
+    assert report.ok
+    assert {result.reason for result in report.results if result.reason} == {"needs-its-graph"}
+
+
 def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
     report = check(lambda x: (x.cumsum(0), x.digamma()), randn(3).abs(), runtime="openvino-fx")
 

@@ -61,11 +61,12 @@ def session_of(compiled: ov.CompiledModel, *, by_name: bool) -> Session:
 
     def run(feeds: Mapping[str, Array]) -> list[Array]:
         in_order = list(feeds.values())
-        for index, port in enumerate(compiled.inputs):
-            # The ONNX front end drops unused inputs, and may give one input several names.
-            named = [feeds[name] for name in port.get_names() if name in feeds]
-            request.set_input_tensor(index, _to_tensor(named[0] if by_name else in_order[index]))
         try:
+            for index, port in enumerate(compiled.inputs):
+                # The ONNX front end drops unused inputs, and may give one input several names.
+                named = [feeds[name] for name in port.get_names() if name in feeds]
+                array = named[0] if by_name else in_order[index]
+                request.set_input_tensor(index, _to_tensor(array))
             request.infer(share_outputs=True)
         except RuntimeError as error:
             raise RuntimeError(text_of(error)) from None

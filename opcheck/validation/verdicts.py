@@ -20,6 +20,7 @@ from opcheck.validation.walk import tolerance_at
 
 _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
 REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
+_NO_OUTPUT = (*REFUSALS, rules.UNTRANSLATABLE.id, rules.CRASH.id)
 
 
 @dataclass
@@ -92,33 +93,35 @@ class Verdicts:
         if not record.findings:
             return None
         first = record.findings[0]
+        alone = f"on its own it {first.summary}"
+        if self._needs_its_graph(site, record.findings):
+            return Outcome(rules.NEEDS_ITS_GRAPH, alone)
         if first.rule_id == rules.UNTRANSLATABLE.id:
             return None if self.shipped is None else Outcome(rules.TRANSLATION_NOT_GIVEN)
-        if site not in self.program.live:
-            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
-        if all(f.rule_id in REFUSALS for f in record.findings) and self._was_replaced(site, first):
-            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
-        # A wrong translation is folded into a wrong constant, but the runtime takes no part.
-        only_the_runtime = all(finding.stage == "runtime" for finding in record.findings)
-        if only_the_runtime and self.model_verdict == "pass" and self._was_folded(site):
-            return Outcome(rules.NOT_IN_MODEL, f"on its own it {first.summary}")
+        if site not in self.program.live or self._was_replaced(site, record.findings):
+            return Outcome(rules.NOT_IN_MODEL, alone)
         return None
 
-    def _was_replaced(self, site: Site, refusal: Finding) -> bool:
-        """The runtime refuses the node alone, but the optimizer may have taken it out."""
+    def _was_replaced(self, site: Site, findings: list[Finding]) -> bool:
+        """The runtime fails on the node alone, but the optimizer may have taken it out."""
         if self.shipped is None or site.node not in self.program.graph.sites:
             return False
-        if self.shipped_ran_example and self.model_verdict != "fail":
-            return refusal.probe == "example"
-        return self._was_folded(site)
+        folded = site.node not in self.program.varying and site.name not in self._shipped_names
+        if all(finding.rule_id in REFUSALS for finding in findings):
+            ran = self.shipped_ran_example and self.model_verdict != "fail"
+            return findings[0].probe == "example" if ran else folded
+        # A wrong translation is folded into a wrong constant, but the runtime takes no part.
+        only_the_runtime = all(finding.stage == "runtime" for finding in findings)
+        return folded and only_the_runtime and self.model_verdict == "pass"
 
-    def _was_folded(self, site: Site) -> bool:
-        return (
-            self.shipped is not None
-            and site.node in self.program.graph.sites
-            and site.node not in self.program.varying
-            and site.name not in self._shipped_names
-        )
+    def _needs_its_graph(self, site: Site, findings: list[Finding]) -> bool:
+        """Without ONNX, the runtime folds and rewrites out of sight: only the model can tell."""
+        on_top = site.node in self.program.graph.sites
+        if self.bench.takes_onnx or self.model_verdict != "pass" or not on_top:
+            return False
+        if all(finding.rule_id in _NO_OUTPUT for finding in findings):
+            return self.shipped_ran_example and findings[0].probe == "example"
+        return site.node not in self.program.varying
 
     @cached_property
     def _shipped_names(self) -> dict[str, str]:
