@@ -10,8 +10,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from opcheck import Report, Run, messages, rules
-from opcheck.results import Element, Finding, GraphNode, Location, Mismatch, Sweep, ValueInfo
+from opcheck import Report, Run
+from opcheck.results import messages, rules
+from opcheck.results.records import (
+    Element,
+    Finding,
+    GraphNode,
+    Location,
+    Mismatch,
+    Sweep,
+    ValueInfo,
+)
 
 RESULTS = 20_000
 TARGET_SECONDS = 3.0

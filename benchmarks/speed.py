@@ -20,13 +20,13 @@ from torch.onnx.verification import verify_onnx_program
 
 import opcheck
 from benchmarks import pretrained
+from opcheck.checks.nodes.activations import Walker
+from opcheck.checks.nodes.observations import Ledger
+from opcheck.checks.nodes.runner import Bench
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.program import Program
-from opcheck.runtimes.worker import Worker
-from opcheck.validation.bench import Bench
-from opcheck.validation.isolation import quiet
-from opcheck.validation.ledger import Ledger
-from opcheck.validation.walk import Walker
+from opcheck.isolation.state import quiet
+from opcheck.runtimes.worker.client import Worker
 
 MODELS = ("resnet50", "bert", "gpt2", "whisper_tiny")
 REPEATS = 3

@@ -12,11 +12,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 
 import opcheck
-from opcheck import rules
+from opcheck.batch.sweep.job import SampleModule
+from opcheck.batch.sweep.samples import samples_of
 from opcheck.fx.tensors import as_real, tensors_in
-from opcheck.sweep.checking import SampleModule
-from opcheck.sweep.samples import samples_of
-from opcheck.validation.isolation import quiet
+from opcheck.isolation.state import quiet
+from opcheck.results import rules
 
 
 def plain_export_fault(sample, opset):

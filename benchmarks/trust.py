@@ -15,7 +15,7 @@ import torch
 
 import opcheck
 from benchmarks import architectures
-from opcheck.validation.isolation import quiet
+from opcheck.isolation.state import quiet
 
 OPSETS = range(18, 24)
 

@@ -3,16 +3,16 @@
 The names in ``__all__`` are the public API. Submodules are private.
 """
 
-from opcheck.api import check, export
-from opcheck.compiling import CompileError, compile_openvino
-from opcheck.drawing import draw
-from opcheck.errors import InputError
-from opcheck.old_flag import ExportOptions, dynamo_export
-from opcheck.options import Options
+from opcheck.api.blobs import CompileError, compile_openvino
+from opcheck.api.checking import check, export
+from opcheck.api.drawing import draw
+from opcheck.api.legacy import ExportOptions, dynamo_export
+from opcheck.api.watching import watch
+from opcheck.config.options import Options
 from opcheck.report import Report
-from opcheck.results import Result, Run
+from opcheck.results.records import Result, Run
+from opcheck.support.errors import InputError
 from opcheck.version import __version__
-from opcheck.watching import watch
 
 __all__ = [
     "CompileError",

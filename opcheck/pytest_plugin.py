@@ -8,13 +8,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from opcheck import api
-from opcheck.errors import InputError
-from opcheck.files import require_writable
-from opcheck.options import Options
+from opcheck.api import checking as api
+from opcheck.api.targets import Target
+from opcheck.config.options import Options
 from opcheck.report import Report, joined
-from opcheck.results import Run
-from opcheck.targets import Target
+from opcheck.results.records import Run
+from opcheck.support.errors import InputError
+from opcheck.support.files import require_writable
 
 _REPORTS = pytest.StashKey[list[Report]]()
 _Packed = tuple[tuple[Run, ...], dict[str, bytes]]
@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
     """Fails the test unless the model exports correctly. Takes opcheck.check's arguments."""
-    from opcheck.regression import settings as project
+    from opcheck.config import project
     from opcheck.reporting.terminal import conclusion
 
     reports: list[Report] = []

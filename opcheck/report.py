@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opcheck.files import require_writable, write_atomically
-from opcheck.results import Result, Run
+from opcheck.results.records import Result, Run
+from opcheck.support.files import require_writable, write_atomically
 
 _STATUS_PRECEDENCE = (2, 1, 3, 4, 0)
 
@@ -34,7 +34,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the SARIF log, and the reproduction folders beside it."""
-        from opcheck.reporting import sarif_writer
+        from opcheck.reporting.sarif import write as sarif_writer
 
         log = Path(path)
         write_atomically(log, sarif_writer.encode(self.runs))
@@ -45,7 +45,7 @@ class Report:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a log that opcheck wrote. Anything else raises ``InputError``."""
-        from opcheck.reporting import sarif_reader
+        from opcheck.reporting.sarif import read as sarif_reader
 
         return cls(sarif_reader.read(Path(path)))
 
@@ -58,7 +58,7 @@ class Report:
 
     def redacted(self) -> "Report":
         """A copy for sharing: no tensor values, source text, error texts or reproductions."""
-        from opcheck.reporting import redaction
+        from opcheck.results import redaction
 
         return Report(tuple(map(redaction.redacted, self.runs)))
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 
 from opcheck import Run
-from opcheck.results import Element, GraphNode, Mismatch, ValueInfo
+from opcheck.results.records import Element, GraphNode, Mismatch, ValueInfo
 from tests import logs
 
 MISMATCH = Mismatch(

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from opcheck import Report, Run, messages, rules
-from opcheck.results import Finding, GraphNode, Location, Sweep
+from opcheck import Report, Run
+from opcheck.results import messages, rules
+from opcheck.results.records import Finding, GraphNode, Location, Sweep
 
 GELU = "aten.gelu.default"
 

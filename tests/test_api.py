@@ -263,7 +263,9 @@ def test_an_unknown_export_argument_is_refused():
 
 
 def test_importing_opcheck_and_its_command_does_not_import_torch():
-    code = "import sys, opcheck.cli, opcheck.runtimes.worker_main; print('torch' in sys.modules)"
+    code = (
+        "import sys, opcheck.cli, opcheck.runtimes.worker.__main__; print('torch' in sys.modules)"
+    )
     assert python("-c", code).stdout.strip() == "False"
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import opcheck
+from opcheck.config.options import DEFAULT_PROBES, THOROUGH_PROBES
 from opcheck.exporter.kernel_cache import forget_recurrent_kernels
-from opcheck.options import DEFAULT_PROBES, THOROUGH_PROBES
 from tests.support import PROJECT, python
 
 CASES = sorted((PROJECT / "tests" / "corpus").glob("*.py"))

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from opcheck import Report, rules
-from opcheck.regression.compact import encode_baseline
-from opcheck.regression.diff import compared
-from opcheck.regression.jobs import Job, failure
+from opcheck import Report
+from opcheck.baselines.compact import encode_baseline
+from opcheck.baselines.diff import compared
+from opcheck.batch.jobs.job import Job, failure
+from opcheck.results import rules
 from tests import logs
 from tests.logs import at, bypass, fail, finding, model_fail, model_ok, ok, run, sampled, sweep
 from tests.support import WRONG_GELU, Mlp, check, command, python, randn

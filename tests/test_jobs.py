@@ -15,10 +15,10 @@ import pytest
 from msgspec.structs import replace
 
 from opcheck import InputError, Report
-from opcheck.cli.job_flags import JobFlags
-from opcheck.regression import logs as stored
-from opcheck.regression.jobs import Job
-from opcheck.regression.merging import merged
+from opcheck.batch import logs as stored
+from opcheck.batch.jobs.job import Job
+from opcheck.batch.merge import merged
+from opcheck.cli.flags.jobs import JobFlags
 from tests import logs
 
 LOG = Path("log.sarif")

@@ -4,7 +4,7 @@ from onnxscript import opset20 as op
 from torch.nn import functional
 
 import opcheck
-from opcheck import rules
+from opcheck.results import rules
 from tests.support import WRONG_GELU, Function, Mlp, aten, check, fails, randn
 
 
@@ -135,13 +135,13 @@ def test_the_users_tolerances_replace_the_judge(options, failing):
 
 def test_the_referee_works_in_slices_on_large_weights(monkeypatch):
     from opcheck.fx.call import Call, Slot
-    from opcheck.judge import referee
+    from opcheck.judge import float64
 
     values = [randn(3, 8), randn(10, 8), randn(10)]
     call = Call(aten.linear.default, tuple(map(Slot, range(3))), {}, tuple(values), None, None)
-    monkeypatch.setattr(referee, "_SLICE_BYTES", 200)
+    monkeypatch.setattr(float64, "_SLICE_BYTES", 200)
 
-    (sliced,) = referee.in_double(call, values)
+    (sliced,) = float64.in_double(call, values)
 
-    assert len(list(referee._slices(call, values))) == 4
+    assert len(list(float64._slices(call, values))) == 4
     torch.testing.assert_close(sliced, functional.linear(*(value.double() for value in values)))

@@ -9,9 +9,10 @@ from IPython.core.formatters import DisplayFormatter
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from opcheck import Report, rules
+from opcheck import Report
 from opcheck.reporting.picture import engine
-from opcheck.results import Baseline, Sweep
+from opcheck.results import rules
+from opcheck.results.records import Baseline, Sweep
 from tests import logs
 from tests.drawn import MARKUP, ONNX, decoder, full_of_markup
 

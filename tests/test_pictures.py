@@ -9,7 +9,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 
 import opcheck
 from opcheck import InputError, Report
-from opcheck.drawing import draw
+from opcheck.api.drawing import draw
 from opcheck.reporting.picture import engine
 from tests import logs
 from tests.drawn import MARKUP, decoder, full_of_markup, svg_texts

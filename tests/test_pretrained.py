@@ -10,7 +10,7 @@ import torch
 
 import opcheck
 from opcheck import compile_openvino
-from opcheck.options import THOROUGH_PROBES
+from opcheck.config.options import THOROUGH_PROBES
 from tests.support import PROJECT, fails
 from tests.test_runtimes import run_blob_in_a_fresh_process
 

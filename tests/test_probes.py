@@ -7,7 +7,7 @@ from torch.nn import functional
 import opcheck
 from opcheck.fx.program import Program
 from opcheck.probes.materialized import Materializer
-from opcheck.probes.sizes import Sizes
+from opcheck.probes.symbols import Sizes
 from tests.support import Function, aten, check, fails, randn
 
 THOROUGH = ("example", "materialized", "shapes", "edge")

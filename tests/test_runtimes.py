@@ -154,7 +154,7 @@ def test_no_runtime_opens_a_connection_or_writes_in_the_home_folder():
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert finished.stdout.count("0 bypass, 0 fail") == len(RUNTIMES)
     calls = Path("calls").read_text()
-    assert calls.count("opcheck.runtimes.worker_main") == len(RUNTIMES)
+    assert calls.count("opcheck.runtimes.worker") == len(RUNTIMES)
     assert "AF_INET" not in calls
     assert list(home.iterdir()) == []
 

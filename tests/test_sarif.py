@@ -8,7 +8,7 @@ import torch
 from onnxscript import opset20 as op
 
 import opcheck
-from opcheck import rules
+from opcheck.results import rules
 from tests.support import PROJECT, WRONG_GELU, aten, check, randn
 
 

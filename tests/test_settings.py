@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import opcheck
-from opcheck import Report, rules
-from opcheck.regression import settings as project
-from opcheck.regression.suppression import suppressed
+from opcheck import Report
+from opcheck.baselines.known_failures import suppressed
+from opcheck.config import project
+from opcheck.results import rules
 from tests import logs
 from tests.logs import fail, finding, model_fail, ok, run, sampled, sweep
 from tests.support import PROJECT, WRONG_GELU, Mlp, check, command, fails, randn

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from opcheck import Report, rules
-from opcheck.results import Baseline
+from opcheck import Report
+from opcheck.results import rules
+from opcheck.results.records import Baseline
 from tests import logs
 from tests.drawn import MARKUP, decoder, full_of_markup, svg_texts
 from tests.support import command, python

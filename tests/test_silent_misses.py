@@ -5,9 +5,9 @@ import torch
 from onnxscript import opset20 as op
 
 import opcheck
+from opcheck.checks.model.first_wrong_stage import Ladder
 from opcheck.judge.model import OutputJudge, Precision
-from opcheck.validation.ladder import Ladder
-from opcheck.validation.model_runner import ModelRunner
+from opcheck.routes.candidates import ModelRunner
 from tests.support import Function, aten, check, fails, randn
 
 WRONG_SIN = {aten.sin.default: lambda x: op.Cos(x)}

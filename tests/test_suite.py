@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from opcheck import Options, Report
-from opcheck.regression.jobs import Job, failure
-from opcheck.regression.suite import read_jobs
+from opcheck.batch.jobs.job import Job, failure
+from opcheck.batch.suite import read_jobs
 from tests import logs
 from tests.logs import at, bypass, fail, finding, ok, run, sampled, sweep
 from tests.support import PROJECT, command

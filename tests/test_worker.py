@@ -30,7 +30,7 @@ def takes_many_minutes(x):
 
 def workers(parent=None):
     children = (parent or psutil.Process()).children(recursive=True)
-    return [child for child in children if "opcheck.runtimes.worker_main" in child.cmdline()]
+    return [child for child in children if "opcheck.runtimes.worker" in child.cmdline()]
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli import check, compile, diff, merge, run, show, suite, sweep
-from opcheck.cli.flag_groups import with_flag_groups
-from opcheck.errors import InputError
+from opcheck.cli.commands import check, compile, diff, merge, run, show, suite, sweep
+from opcheck.cli.flags.groups import with_flag_groups
+from opcheck.support.errors import InputError
 from opcheck.version import __version__
 
 app = typer.Typer(

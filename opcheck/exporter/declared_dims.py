@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.exporter import internals
+from opcheck.exporter import compat
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import tensors
 
@@ -53,7 +53,7 @@ def declared_dims(
             if declared := _read(dim):
                 found[index, axis] = declared
 
-    internals.map_dynamic_shapes(visit, named, dynamic_shapes, tree_name="inputs")
+    compat.map_dynamic_shapes(visit, named, dynamic_shapes, tree_name="inputs")
     return found
 
 

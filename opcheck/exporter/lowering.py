@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from opcheck.exporter import internals
+from opcheck.exporter import compat
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
@@ -46,11 +46,11 @@ class Lowered:
         }
 
 
-@internals.set_onnx_exporting_flag
+@compat.set_onnx_exporting_flag
 def lower(call: Call, exporter: Exporter) -> Lowered:
     """Raises what the exporter would raise on this call."""
     graph = ir.Graph([], [], nodes=[], name="node")
-    model = ir.Model(graph, ir_version=internals.ONNX_IR_VERSION, producer_name="opcheck")
+    model = ir.Model(graph, ir_version=compat.ONNX_IR_VERSION, producer_name="opcheck")
     fx_graph, subgraphs = one_call_graph(call)
     _translate(fx_graph, subgraphs, graph, model, exporter)
 
@@ -61,7 +61,7 @@ def lower(call: Call, exporter: Exporter) -> Lowered:
             copy.outputs[0].type, copy.outputs[0].shape = output.type, output.shape
             copy.version = exporter.registry.opset_version
             graph.outputs[index] = copy.outputs[0]
-    internals.add_opset_imports(model)
+    compat.add_opset_imports(model)
     model.opset_imports.setdefault("", exporter.registry.opset_version)
     graph = exporter.convert(model).graph
     for kind, values in (("input", graph.inputs), ("output", graph.outputs)):
@@ -116,7 +116,7 @@ def _translate(
     functions = {}
     for name, subgraph in subgraphs.items():
         function = functions[name] = ir.Function(
-            internals.LOCAL_FUNCTION_DOMAIN,
+            compat.LOCAL_FUNCTION_DOMAIN,
             f"{name}_{len(model.functions)}",
             graph=ir.Graph((), (), nodes=()),
             attributes=(),
@@ -124,7 +124,7 @@ def _translate(
         model.functions[function.identifier()] = function
         inner = {str(node.target): graph for node, graph in subgraph.subgraphs.items()}
         _translate(subgraph.module.graph, inner, function, model, exporter)
-    internals.translate_graph(
+    compat.translate_graph(
         fx_graph,
         model,
         graph_like=into,

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from opcheck.exporter import internals
+from opcheck.exporter import compat
 from opcheck.exporter.kernel_cache import forget_recurrent_kernels
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -19,13 +19,13 @@ class Exporter:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
-        self.opset: int = settings.get("opset_version") or internals.DEFAULT_OPSET
+        self.opset: int = settings.get("opset_version") or compat.DEFAULT_OPSET
         self.translations: Mapping[Any, Any] = settings.get("custom_translation_table") or {}
         self.optimizes: bool = settings.get("optimize", True)
 
     @functools.cached_property
     def registry(self) -> Any:
-        registry = copy.copy(_stock_registry(max(self.opset, internals.TORCHLIB_OPSET)))
+        registry = copy.copy(_stock_registry(max(self.opset, compat.TORCHLIB_OPSET)))
         registry.functions = {op: list(found) for op, found in registry.functions.items()}
         for op, translation in self.translations.items():
             registry.register_op(op, translation)
@@ -40,7 +40,7 @@ class Exporter:
         args, kwargs = split_arguments(args, self.settings.get("kwargs"))
         dynamic_shapes = self.settings.get("dynamic_shapes")
         if dynamic_shapes is None and self.settings.get("dynamic_axes") is not None:
-            dynamic_shapes, args, reordered = internals.from_dynamic_axes_to_dynamic_shapes(
+            dynamic_shapes, args, reordered = compat.from_dynamic_axes_to_dynamic_shapes(
                 model,
                 args,
                 kwargs,
@@ -55,14 +55,14 @@ class Exporter:
         """Raises the first strategy's error if all fail, as the exporter does."""
         if isinstance(model, torch.export.ExportedProgram):
             return model
-        flagged = internals.set_onnx_exporting_flag(self._capture)
+        flagged = compat.set_onnx_exporting_flag(self._capture)
         return flagged(model, args) if for_onnx else self._capture(model, args)
 
     def _capture(self, model: Any, args: Any) -> torch.export.ExportedProgram:
         (args, kwargs), dynamic_shapes = self.arguments(model, args)
-        dynamic_shapes, _ = internals.convert_str_to_export_dim(dynamic_shapes)
+        dynamic_shapes, _ = compat.convert_str_to_export_dim(dynamic_shapes)
         errors = []
-        for strategy in internals.CAPTURE_STRATEGIES:
+        for strategy in compat.CAPTURE_STRATEGIES:
             forget_recurrent_kernels()
             result = strategy()(model, args, kwargs, dynamic_shapes)
             if result.exported_program is not None:
@@ -70,17 +70,17 @@ class Exporter:
             errors.append(result.exception)
         raise errors[0] or RuntimeError("torch.export gave no program")
 
-    @internals.set_onnx_exporting_flag
+    @compat.set_onnx_exporting_flag
     def decompose(self, captured: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-        return internals.decompose_program(captured, registry=self.registry)
+        return compat.decompose_program(captured, registry=self.registry)
 
-    @internals.set_onnx_exporting_flag
+    @compat.set_onnx_exporting_flag
     def translate(self, decomposed: torch.export.ExportedProgram) -> ir.Model:
-        return internals.translate_program(decomposed, registry=self.registry).model
+        return compat.translate_program(decomposed, registry=self.registry).model
 
     def convert(self, model: ir.Model) -> ir.Model:
         """Bring a translated model to the export's opset, in place."""
-        converted: ir.Model = internals.convert_version(model, self.opset)
+        converted: ir.Model = compat.convert_version(model, self.opset)
         return converted
 
 
@@ -108,4 +108,4 @@ def computed_values(model: ir.Model) -> dict[str, str]:
 
 @functools.cache
 def _stock_registry(opset: int) -> Any:
-    return internals.ONNXRegistry.from_torchlib(opset_version=opset)
+    return compat.ONNXRegistry.from_torchlib(opset_version=opset)

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from opcheck.fx import source, tensors
 from opcheck.fx.call import op_name
 from opcheck.fx.program import Program
-from opcheck.results import GraphNode, ValueInfo
+from opcheck.results.records import GraphNode, ValueInfo
 
 _ROLES = {
     InputKind.USER_INPUT: "input",

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from opcheck.errors import causes
-from opcheck.results import Location
+from opcheck.results.records import Location
+from opcheck.support.errors import causes
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n?(?:    (.*))?')
 _NOT_THE_MODEL = tuple(

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from opcheck.results import ValueInfo
+from opcheck.results.records import ValueInfo
 
 HALVES = (torch.float16, torch.bfloat16)
 _NOT_IN_NUMPY = {

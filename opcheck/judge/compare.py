@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck import rules
 from opcheck.fx import tensors
-from opcheck.results import HISTOGRAM_EDGES, Element, Mismatch, Number, number
+from opcheck.results import rules
+from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch, Number, number
 
 _MOST_ELEMENTS = 8
 

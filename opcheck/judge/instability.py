@@ -9,7 +9,7 @@ from torch import Tensor
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Evaluate, Site, eager, run_call
-from opcheck.judge import promises
+from opcheck.judge import op_traits
 from opcheck.judge.compare import comparable, distance
 
 _NUDGE_ULPS = {8: 8, 4: 8, 2: 1}
@@ -60,12 +60,12 @@ class _Disturbance:
         call = site.call
         if call.family in ("aten.topk", "aten.sort") and not call.named().get("stable"):
             return self._break_ties(call, values)
-        if promises.rounds_freely(call) and values:
+        if op_traits.rounds_freely(call) and values:
             values = [self._nudge(values[0]), *values[1:]]
         output = run_call(call, values, self)
-        if promises.is_uninitialised(call):
+        if op_traits.is_uninitialised(call):
             return torch.full_like(output, 50 + 50 * self._direction)
-        if (bound := promises.summation_errors(call, values)) is not None:
+        if (bound := op_traits.summation_errors(call, values)) is not None:
             signs = torch.randint(2, bound.shape, generator=self._generator) * 2 - 1
             moved = (output + bound * signs * self._direction / 2).to(output.dtype)
             return torch.where(output == output.round(), output, moved)

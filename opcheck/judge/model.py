@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcheck.config.options import Tolerance
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site
 from opcheck.judge.compare import (
@@ -19,7 +20,6 @@ from opcheck.judge.compare import (
     outside_tolerance,
     wrong_values,
 )
-from opcheck.options import Tolerance
 
 _RELATIVE = {torch.float32: 1e-3, torch.float64: 1e-6}
 _ABSOLUTE_PER_RELATIVE = 1e-2

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcheck.config.options import Tolerance
 from opcheck.fx.call import Call
-from opcheck.judge import promises, referee
+from opcheck.judge import float64, op_traits
 from opcheck.judge.compare import (
     Difference,
     comparable,
@@ -18,7 +19,6 @@ from opcheck.judge.compare import (
     outside_tolerance,
     wrong_values,
 )
-from opcheck.options import Tolerance
 
 # torch.testing.assert_close's (rtol, atol), but for float64, where its 1e-7 would pass float32.
 _CLOSE = {
@@ -47,9 +47,9 @@ def judge_values(
 
     @functools.cache
     def doubles(nudge: float) -> list[Any] | None:
-        if nudge and not promises.accumulates(call):
+        if nudge and not op_traits.accumulates(call):
             return None
-        return referee.in_double(call, values, nudge)
+        return float64.in_double(call, values, nudge)
 
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
         if torch.equal(got, want):
@@ -59,7 +59,7 @@ def judge_values(
         elif tolerance is not None:
             difference = outside_tolerance(index, got, want, tolerance)
         else:
-            summation = functools.partial(promises.summation_errors, call, values)
+            summation = functools.partial(op_traits.summation_errors, call, values)
             difference = _judge_floats(index, got, want, doubles, summation)
         if difference:
             return difference

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
-from opcheck.probes import rehearsal
+from opcheck.probes import crash_guard
 
 Fill = Callable[[Tensor], Tensor]
 """Gives unusual values in the shape of a real-valued tensor."""
@@ -142,7 +142,7 @@ EDGE_CLASSES: tuple[EdgeClass, ...] = (
         needs_integers=True,
     ),
 )
-if rehearsal.AVAILABLE:
+if crash_guard.AVAILABLE:
     # The smallest integer over -1 can kill eager PyTorch as well.
     _LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
     EDGE_CLASSES += (EdgeClass("integer limits", integers=_LIMITS, may_overflow=True),)

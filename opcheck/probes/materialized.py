@@ -11,7 +11,7 @@ import torch
 from opcheck.fx import tensors
 from opcheck.fx.call import Call, Slot
 from opcheck.probes.domains import Domain, away_from_zero, domains_for
-from opcheck.probes.sizes import Sizes
+from opcheck.probes.symbols import Sizes
 
 # A prime, so that the rows of a large tensor do not repeat.
 _POOL_SIZE = 1_000_003

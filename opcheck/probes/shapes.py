@@ -11,7 +11,7 @@ import torch
 
 from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.fx.program import Program
-from opcheck.probes.sizes import Sizes, example_sizes, symbolic_parts
+from opcheck.probes.symbols import Sizes, example_sizes, symbolic_parts
 
 _MOST_GROWTH = 8
 _ALWAYS_AFFORDABLE = 128

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opcheck.results import Location, Result
+from opcheck.results.records import Location, Result
 
 
 @dataclass(frozen=True)

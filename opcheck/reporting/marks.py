@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from opcheck.results import Result, Run
+from opcheck.results.records import Result, Run
 
 MARKS = ("fail", "suspect", "warning", "known", "bypass", "pass")
 """Gravest first. A suspect is right on its own, but the whole model's values part there."""

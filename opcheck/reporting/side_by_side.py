@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opcheck.results import Result, Run
+from opcheck.results.records import Result, Run
 
 
 def side_by_side(runs: Sequence[Run]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from opcheck.reporting.side_by_side import aligned
-from opcheck.results import Run, Verdict
+from opcheck.results.records import Run, Verdict
 
 _MOST_ROWS_WITH_PASSES = 40
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from opcheck import messages
 from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.side_by_side import side_by_side
 from opcheck.reporting.sweep_table import overload_coverage, sweep_table
-from opcheck.results import Location, Run
+from opcheck.results import messages
+from opcheck.results.records import Location, Run
 
 CHANGES = ("new", "lost", "fixed", "unchanged")
 

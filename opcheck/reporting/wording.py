@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from opcheck.results import Location, ValueInfo
+from opcheck.results.records import Location, ValueInfo
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,14 +9,8 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from opcheck.errors import unknown
-from opcheck.runtimes.protocol import (
-    Array,
-    Description,
-    MissingKernelError,
-    Optimization,
-    Session,
-)
+from opcheck.runtimes.protocol import Array, Description, MissingKernelError, Optimization, Session
+from opcheck.support.errors import unknown
 
 _LEVELS: dict[Optimization, ort.GraphOptimizationLevel] = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck import rules
 from opcheck.reporting import marks
 from opcheck.reporting.page.cards import Card
 from opcheck.reporting.wording import counted
-from opcheck.results import Run
+from opcheck.results import rules
+from opcheck.results.records import Run
 
 STAGES = {
     "capture": "torch.export recorded something other than what the module computes, or raised.",

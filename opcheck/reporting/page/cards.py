@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck import messages
 from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.marks import MARKS, mark_of
-from opcheck.results import Finding, Location, Result, Run
-from opcheck.rules import RULES, Rule
+from opcheck.results import messages
+from opcheck.results.records import Finding, Location, Result, Run
+from opcheck.results.rules import RULES, Rule
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 
-from opcheck.results import HISTOGRAM_EDGES, Element, Location, Mismatch, Number
+from opcheck.results.records import HISTOGRAM_EDGES, Element, Location, Mismatch, Number
 
 _LINES_BEFORE, _LINES_AFTER = 3, 2
 

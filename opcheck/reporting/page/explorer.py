@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opcheck import messages
 from opcheck.reporting import marks
 from opcheck.reporting.page.cards import Card
 from opcheck.reporting.page.views import Views
 from opcheck.reporting.picture.engine import LayoutError
 from opcheck.reporting.picture.outline import Outline
 from opcheck.reporting.wording import short_path, with_stride
-from opcheck.results import GraphNode, Result, Run
+from opcheck.results import messages
+from opcheck.results.records import GraphNode, Result, Run
 
 _FIELDS = (
     *("name", "op", "mark", "module", "place", "code", "values", "comparedOn", "onnxOps"),

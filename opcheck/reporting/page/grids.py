@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opcheck.reporting import marks
 from opcheck.reporting.page.answer import percent
-from opcheck.results import Run
+from opcheck.results.records import Run
 
 Counts = dict[str, int]
 

@@ -8,12 +8,12 @@ from importlib import resources
 
 import jinja2
 
-from opcheck import messages
 from opcheck.reporting import marks, wording
 from opcheck.reporting.page import answer, cards, evidence, explorer, grids
-from opcheck.reporting.redaction import REDACTED
 from opcheck.reporting.terminal import change_counts, conclusion
-from opcheck.results import Run
+from opcheck.results import messages
+from opcheck.results.records import Run
+from opcheck.results.redaction import REDACTED
 from opcheck.version import __version__
 
 _STYLES = ("base.css", "report.css", "explorer.css")

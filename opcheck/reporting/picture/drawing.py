@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from opcheck.errors import InputError
-from opcheck.files import require_writable, write_atomically
 from opcheck.reporting import marks
 from opcheck.reporting.picture import dot, engine, labels
 from opcheck.reporting.picture.outline import Outline, is_stored, title_of
 from opcheck.reporting.picture.scene import Pointer, Scene
 from opcheck.reporting.picture.selection import Selection
 from opcheck.reporting.terminal import conclusion, coverage_sentence
-from opcheck.results import GraphNode, Run
+from opcheck.results.records import GraphNode, Run
+from opcheck.support.errors import InputError
+from opcheck.support.files import require_writable, write_atomically
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 # A larger picture is scaled down: viewers refuse a PDF above 200 inches, and a PNG fills memory.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcheck.errors import InputError
+from opcheck.support.errors import InputError
 
 SECONDS: float = 90
 _MAIN = Path(__file__).with_name("engine_main.py")

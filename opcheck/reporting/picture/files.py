@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opcheck.reporting.picture.drawing import Drawing, Subject
 from opcheck.reporting.picture.selection import NotInGraphError, Selection
-from opcheck.results import Run
+from opcheck.results.records import Run
 
 
 def write_pictures(runs: Sequence[Run], path: Path, selection: Selection) -> list[Path]:

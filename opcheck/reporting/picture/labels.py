@@ -9,7 +9,7 @@ from opcheck.reporting.picture.dot import Attributes, Markup, escaped
 from opcheck.reporting.picture.outline import Fold, Outline, is_stored
 from opcheck.reporting.picture.scene import Box, Frame, Pointer
 from opcheck.reporting.wording import counted, file_and_line, shortened, with_stride
-from opcheck.results import GraphNode
+from opcheck.results.records import GraphNode
 
 _LONGEST_LINE = 72
 _MOST_VALUES = 6

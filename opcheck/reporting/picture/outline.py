@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from opcheck.reporting.marks import tally
-from opcheck.results import GraphNode
+from opcheck.results.records import GraphNode
 
 _MOST_CHILDREN = 60
 _STRETCH_LENGTH = 25

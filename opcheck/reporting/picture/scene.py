@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opcheck.reporting.picture.outline import Fold, Outline, is_stored, title_of
-from opcheck.results import GraphNode
+from opcheck.results.records import GraphNode
 
 # Graphviz adds a hidden node for each rank that an arrow crosses. With a mask that every layer
 # reads, those make the layout take minutes, and bury the picture under parallel lines.

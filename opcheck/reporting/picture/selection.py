@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.errors import InputError
 from opcheck.reporting.marks import TROUBLE
 from opcheck.reporting.picture.outline import Fold, Outline, is_stored
-from opcheck.results import GraphNode
+from opcheck.results.records import GraphNode
+from opcheck.support.errors import InputError
 
 _READABLE_BOXES = 80
 _MOST_BOXES_FOR_FAILURES = 200

@@ -1,0 +1,1 @@
+"""The public functions. Importing them does not import torch, which takes seconds."""

@@ -1,0 +1,224 @@
+"""The ways in from Python. Torch is imported on first use, since that takes seconds."""
+
+import contextlib
+import inspect
+import io
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from opcheck.api import listeners
+from opcheck.api.targets import Target
+from opcheck.baselines.known_failures import suppressed
+from opcheck.config import project
+from opcheck.config.options import Options
+from opcheck.report import Report, joined
+from opcheck.runtimes.registry import OPENVINO_FX
+from opcheck.support.errors import InputError, unknown
+
+
+def export(
+    model: Any,
+    args: Any = (),
+    f: str | os.PathLike[str] | io.BytesIO | None = None,
+    *,
+    op_level_debug: bool | Options = False,
+    **export_kwargs: Any,
+) -> Any:
+    """``torch.onnx.export``, with its arguments, its result and its exceptions.
+
+    With ``op_level_debug``, the export is also checked, a summary is printed and a log is written.
+    The result gets ``diagnostics`` (a ``Report``, or None without the flag) and
+    ``save_diagnostics(path)``. An exception from the export gets ``diagnostics`` too.
+    """
+    import torch
+
+    settings = {"f": f, **export_kwargs}
+    if require_flag(op_level_debug) is False:
+        program = torch.onnx.export(model, args, **settings)
+        # Inside watch(), it was checked all the same.
+        return _with_diagnostics(program, getattr(program, "diagnostics", None))
+
+    own = project.nearest()
+    options = own.options(op_level_debug if isinstance(op_level_debug, Options) else None)
+    outcome, report = checked_export(torch.onnx.export, model, args, settings, options, own)
+    publish(report, Path(options.log or default_log(report.runs[0].model)))
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def check(
+    model: Any,
+    args: Any = (),
+    *,
+    kwargs: dict[str, Any] | None = None,
+    options: Options | None = None,
+    **export_kwargs: Any,
+) -> Report:
+    """Export a module or an ``ExportedProgram``, or take an ``ONNXProgram``, and check it.
+
+    A failed export is a result, not an exception. Nothing is written until ``Report.save``.
+    """
+    target = Target(model, args, {"kwargs": kwargs, **export_kwargs})
+    return check_with_settings(target, options, project.nearest())
+
+
+def check_with_settings(target: Target, options: Options | None, own: project.Settings) -> Report:
+    report = check_target(target, own.options(require_options(options)))
+    return suppressed(report, own)
+
+
+def check_target(target: Target, *each_runtime: Options) -> Report:
+    """Export once, and check with each of the options."""
+    import torch
+
+    from opcheck.checks.session import Session
+    from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+    from opcheck.fx import tensors
+    from opcheck.isolation import state as isolation
+    from opcheck.reporting.progress_bar import progress_bar
+
+    model, settings, outcome = target.model, dict(target.export_kwargs), None
+    args = tuple(target.args) if isinstance(target.args, list) else target.args
+    _require_usable(model, args, settings)
+    if isinstance(model, torch.onnx.ONNXProgram):
+        outcome, model = model, model.exported_program
+        settings = {"opset_version": outcome.model.opset_imports.get(""), **settings, "f": None}
+
+    if not tensors.has_data([*model.parameters(), *model.buffers()]):
+        # The optimizer reads weights, and there is no model to ship anyway.
+        settings.setdefault("optimize", False)
+
+    name = target.name or _name(model, settings)
+    with listeners.checking(), contextlib.ExitStack() as stack:
+        sessions = [
+            stack.enter_context(Session(model, options, name, target.origin))
+            for options in each_runtime
+        ]
+        progress = stack.enter_context(progress_bar())
+        if outcome is None and any(options.runtime != OPENVINO_FX for options in each_runtime):
+            progress("Exporting", 0, None)
+            forget_recurrent_kernels()
+            with isolation.quiet(), isolation.random_state_kept():
+                outcome = _outcome_of(torch.onnx.export, model, args, settings)
+        reports = []
+        for session in sessions:
+            with contextlib.closing(session):
+                reports.append(session.examine(args, settings, outcome, progress))
+    return joined(reports)
+
+
+def checked_export(
+    run_export: Callable[..., Any],
+    model: Any,
+    args: Any,
+    settings: dict[str, Any],
+    options: Options,
+    own: project.Settings,
+) -> tuple[Any, Report]:
+    """What the export returned or raised, with ``diagnostics`` on it, and the report."""
+    import torch
+
+    from opcheck.checks.session import Session, unchecked_torchscript
+    from opcheck.reporting.progress_bar import progress_bar
+
+    if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+        with listeners.checking(), Session(model, options, _name(model, settings)) as session:
+            outcome = _outcome_of(run_export, model, args, settings)
+            with progress_bar() as progress:
+                report = session.examine(args, settings, outcome, progress)
+    else:
+        text = "opcheck does not check a TorchScript export (dynamo=False). Use dynamo=True."
+        warnings.warn(text, stacklevel=3)
+        with listeners.checking():
+            outcome = run_export(model, args, **settings)
+        report = unchecked_torchscript(model, options, _name(model, settings))
+    report = suppressed(report, own)
+    for listener in listeners.listeners:
+        listener(report)
+    return _with_diagnostics(outcome, report), report
+
+
+def publish(report: Report, log: Path) -> None:
+    """Save the log and print the summary. Neither may cost the user their export."""
+    from opcheck.reporting import terminal
+
+    saved: Path | None = log
+    try:
+        report.save(log)
+    except OSError as error:
+        saved = None
+        warnings.warn(f"opcheck cannot write {log}: {error.strerror}.", stacklevel=3)
+    with contextlib.suppress(OSError, UnicodeError):
+        terminal.print_summary(report.runs, saved, stderr=True)
+
+
+def default_log(name: str) -> Path:
+    return Path("reports", f"{name}.sarif")
+
+
+def require_flag(flag: object) -> bool | Options:
+    if not isinstance(flag, bool | Options):
+        raise InputError(f"op_level_debug must be a bool or an Options, not {flag!r}.")
+    return flag
+
+
+def require_options(options: object) -> Options | None:
+    if not isinstance(options, Options | None):
+        raise InputError(f"options must be an opcheck.Options, not {type(options).__name__}.")
+    return options
+
+
+def require_good_input(report: Report) -> Report:
+    for run in report.runs:
+        if run.input_error:
+            raise InputError(run.input_error)
+    return report
+
+
+def _outcome_of(export: Callable[..., Any], model: Any, args: Any, settings: dict[str, Any]) -> Any:
+    try:
+        return export(model, args, **settings)
+    except Exception as error:
+        return error
+
+
+def _name(model: Any, settings: dict[str, Any]) -> str:
+    file = settings.get("f")
+    return Path(file).stem if isinstance(file, str | os.PathLike) else type(model).__name__
+
+
+def _with_diagnostics(outcome: Any, report: Report | None) -> Any:
+    def save_diagnostics(path: str | os.PathLike[str]) -> None:
+        if report is None:
+            raise InputError("There are no diagnostics to save: export with op_level_debug=True.")
+        report.save(path)
+
+    if outcome is not None:
+        outcome.diagnostics = report
+    if outcome is not None and not isinstance(outcome, Exception):
+        outcome.save_diagnostics = save_diagnostics
+    return outcome
+
+
+def _require_usable(model: Any, args: Any, settings: dict[str, Any]) -> None:
+    import torch
+
+    kinds = (torch.nn.Module, torch.export.ExportedProgram, torch.onnx.ONNXProgram)
+    if not isinstance(model, kinds) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(
+            "The model must be a torch.nn.Module (not TorchScript), an ExportedProgram or an"
+            f" ONNXProgram, not {type(model).__name__}."
+        )
+    if isinstance(model, torch.onnx.ONNXProgram) and model.exported_program is None:
+        raise InputError("This ONNXProgram has no exported_program to compare with.")
+    if not isinstance(args, tuple | torch.Tensor):
+        raise InputError(f"args must be a tuple of the model's inputs, not {type(args).__name__}.")
+    known = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args"}
+    for key in settings.keys() - known:
+        raise unknown("export argument", key, known)
+    if not settings.get("dynamo", True):
+        raise InputError("opcheck cannot check a TorchScript export: leave out dynamo=False.")

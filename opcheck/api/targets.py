@@ -1,0 +1,134 @@
+"""Loading a TARGET: ``file.py:function``, ``package.module:function`` or ``model.pt2``."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opcheck.results.records import Location
+from opcheck.support.errors import InputError, root_cause, unknown
+
+_FORMS = "file.py:function, package.module:function or model.pt2"
+
+
+@dataclass(frozen=True)
+class Target:
+    model: Any
+    args: Any = ()
+    export_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    origin: Location | None = None
+
+
+def load(text: str, /, **arguments: Any) -> Target:
+    if text.endswith(".pt2"):
+        if arguments:
+            raise InputError(f"{text} is a saved program, which takes no arguments.")
+        return _load_program(Path(text))
+    builder, built = call(text, **arguments)
+    shaped = isinstance(built, tuple | list) and len(built) in (2, 3)
+    if not shaped or not all(isinstance(extra, Mapping) for extra in built[2:]):
+        found = type(built).__name__
+        if isinstance(built, tuple | list):
+            found = f"({', '.join(type(item).__name__ for item in built)})"
+        raise InputError(
+            f"{text} must return (model, args) or (model, args, export_kwargs), not {found}."
+        )
+    from opcheck.fx.source import definition_of
+
+    return Target(built[0], built[1], dict(*built[2:]), origin=definition_of(builder))
+
+
+def call(text: str, /, **arguments: Any) -> tuple[Callable[[], Any], Any]:
+    """The function that ``file.py:function`` or ``module:function`` names, and its result."""
+    where, name, is_file = _parts(text)
+    module = _run(where, lambda: _import_file(Path(where)) if is_file else _import_module(where))
+    function = getattr(module, name, None)
+    if not callable(function):
+        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise unknown(f"function in {where}:", name, defined or ["none"])
+    return function, _run(text, lambda: function(**arguments))
+
+
+def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
+    """The target with its file, if it names one, taken from the folder; and that file."""
+    # A suite that was written on Windows runs on Linux too.
+    text = text.replace("\\", "/")
+    if text.endswith(".pt2"):
+        return str(folder / text), folder / text
+    where, name, is_file = _parts(text)
+    return (f"{folder / where}:{name}", folder / where) if is_file else (text, None)
+
+
+def short_name(text: str) -> str:
+    return Path(text).stem if text.endswith(".pt2") else _parts(text)[1]
+
+
+def _parts(text: str) -> tuple[str, str, bool]:
+    where, colon, name = text.rpartition(":")
+    if not colon or not where or not name.isidentifier():
+        raise InputError(f"{text!r} names no function. Give {_FORMS}.")
+    return where, name, where.endswith(".py") or os.sep in where
+
+
+def _run(what: str, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
+        own = [
+            f"{frame.filename}:{frame.lineno}"
+            for frame in frames[1:]
+            if not frame.filename.startswith(("<", __file__, sys.base_prefix, sys.prefix))
+        ]
+        place = f" (at {own[-1]})" if own else ""
+        raise InputError(f"{what} raises {root_cause(error)}{place}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    path = path.resolve()
+    loaded = sys.modules.get(path.stem)
+    taken = loaded is not None and getattr(loaded, "__file__", None) != str(path)
+    name = path.stem.replace(".", "_") + ("_target" if taken else "")
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file. Give {_FORMS}.")
+    # As with `python file.py`, its neighbours can be imported. torch.cond needs it by name.
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _load_program(path: Path) -> Target:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is corrupt, or was not written by torch.export.save.")
+    import torch
+
+    from opcheck.isolation.state import quiet
+
+    try:
+        with quiet():
+            return Target(torch.export.load(path), name=path.stem)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load {path} as an exported program: {root_cause(error)}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Many models or samples, each job in a process."""

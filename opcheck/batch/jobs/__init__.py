@@ -1,0 +1,1 @@
+"""Running jobs: locally or on Dask, in shards, and on after an interruption."""

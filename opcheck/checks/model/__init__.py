@@ -1,0 +1,1 @@
+"""The whole model against its reference, and the search for the first wrong step."""

@@ -1,0 +1,1 @@
+"""Each node alone, in PyTorch and in the runtime."""

@@ -1,0 +1,82 @@
+"""``opcheck run``"""
+
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcheck.api import checking as api
+from opcheck.api import watching
+from opcheck.cli.flags.checking import CheckFlags
+from opcheck.cli.flags.groups import flag
+from opcheck.cli.flags.outputs import OutputFlags
+from opcheck.cli.flags.review import RegressionFlags
+from opcheck.support.errors import InputError, root_cause
+
+# As with python, everything after the script is the script's.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py")],
+    outputs: OutputFlags,
+    regression: RegressionFlags,
+    checking: CheckFlags,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")] = None,
+    is_module: Annotated[bool, flag("SCRIPT is a module's name, as in python -m.", "-m")] = False,
+) -> None:
+    """Run a script, and check every torch.onnx.export that it makes.
+
+    opcheck's options go before the script, and the script's own after it.
+    """
+    name = script if is_module else Path(script).stem
+    review = regression.begin(outputs, api.default_log(name))
+    options, *more = checking.options(review.options)
+    if more:
+        raise InputError("opcheck run takes one --runtime. Use opcheck check for several.")
+    if not is_module and not Path(script).is_file():
+        raise InputError(f"There is no file {script}.")
+
+    with contextlib.chdir(Path.cwd()), watching.intercepted(options, review.settings) as watched:
+        failure = _execute(script, arguments or [], is_module)
+    report = watched.report
+    if not report.runs:
+        nothing = f"{script} made no torch.onnx.export in its own process, so nothing was checked."
+        print(f"opcheck: {failure or nothing}", file=sys.stderr)
+    if failure and not report.runs:
+        raise typer.Exit(2)
+    status = review.finish(
+        report, api.default_log(report.runs[0].model if len(report.runs) == 1 else name)
+    )
+    # A script that stops at a wrong export has shown a wrong export, not bad input.
+    if failure and status != 1:
+        raise InputError(failure)
+    raise typer.Exit(status)
+
+
+def _execute(script: str, arguments: list[str], is_module: bool) -> str:
+    """Run it as python would. Gives the way in which it failed, if it did."""
+    before = sys.argv
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.getcwd() if is_module else str(Path(script).resolve().parent))
+    try:
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
+    except SystemExit as leaving:
+        return f"{script} exits with {leaving.code!r}." if leaving.code else ""
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return f"{script} raises {root_cause(error)}"
+    finally:
+        sys.argv = before
+    return ""

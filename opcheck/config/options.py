@@ -1,0 +1,105 @@
+"""What to check, and how strictly."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from opcheck.support.errors import InputError, unknown
+
+DEFAULT_PROBES = ("example", "materialized", "shapes")
+THOROUGH_PROBES = (*DEFAULT_PROBES, "edge")
+_PROBES = (*THOROUGH_PROBES, "user")
+
+Tolerance = tuple[float, float]
+"""``(rtol, atol)``"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings of one check. docs/reference.md describes each field."""
+
+    probes: Sequence[str] = DEFAULT_PROBES
+    seed: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+    runtime: str = "onnxruntime"
+    log: str | os.PathLike[str] | None = None
+    op_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    module_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    providers: Sequence[str] = ()
+    runtime_options: Mapping[str, str] = field(default_factory=dict)
+    inputs: Sequence[Any] = ()
+    domains: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    timeout: float = 60.0
+    memory_limit_gb: float = 4.0
+    fail_on: Literal["error", "warning"] = "error"
+    min_coverage: float = 0.0
+    reproductions: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("probes", "providers", "inputs"):
+            value = getattr(self, name)
+            if not isinstance(value, list | tuple | set | frozenset):
+                raise InputError(f"{name} must be a list or tuple, not {type(value).__name__}.")
+            object.__setattr__(self, name, tuple(value))
+        for probe in self.probes:
+            if probe not in _PROBES:
+                raise unknown("probe", str(probe), _PROBES)
+        if "user" in self.probes and not self.inputs:
+            raise InputError("The user probe needs input sets: pass them as inputs.")
+        if not self.probes and not self.inputs:
+            raise InputError(f"probes is empty. Choose from {', '.join(THOROUGH_PROBES)}.")
+        if not isinstance(self.seed, int):
+            raise InputError(f"seed must be an integer, not {self.seed!r}.")
+        # With one of them left at some default, rtol=0 would not mean what it says.
+        if (self.rtol is None) != (self.atol is None):
+            raise InputError("Give both rtol and atol, or neither.")
+        if self.tolerance is not None:
+            _require_tolerance("rtol and atol", self.tolerance)
+        for pattern, tolerance in (*self.op_tolerances.items(), *self.module_tolerances.items()):
+            if not isinstance(pattern, str):
+                raise InputError(f"Tolerances are by name, such as 'aten.gelu', not {pattern!r}.")
+            _require_tolerance(f"The tolerance for {pattern!r}", tolerance)
+        for name in ("timeout", "memory_limit_gb"):
+            value = getattr(self, name)
+            if not _is_size(value) or value == 0:
+                raise InputError(f"{name} must be a number above 0, not {value!r}.")
+        if not _is_size(self.min_coverage) or self.min_coverage > 1:
+            raise InputError(f"min_coverage must be from 0 to 1, not {self.min_coverage!r}.")
+        if self.fail_on not in ("error", "warning"):
+            raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        return None if self.rtol is None or self.atol is None else (self.rtol, self.atol)
+
+    @property
+    def runtime_settings(self) -> dict[str, str]:
+        providers = {"providers": ",".join(self.providers)} if self.providers else {}
+        return {**{key: str(value) for key, value in self.runtime_options.items()}, **providers}
+
+    def tolerance_for(self, op: str, module: str) -> Tolerance | None:
+        """The user's tolerance for a node: its op's, else its module's, else the general one."""
+        for name, table in ((op, self.op_tolerances), (module, self.module_tolerances)):
+            patterns = [pattern for pattern in table if matches(name, pattern)]
+            if patterns:
+                rtol, atol = table[max(patterns, key=len)]
+                return rtol, atol
+        return self.tolerance
+
+
+def matches(dotted_name: str, pattern: str) -> bool:
+    """Whether a glob names this op or module, or a parent of it (``aten.gelu``, ``encoder``)."""
+    return fnmatchcase(dotted_name, pattern) or fnmatchcase(dotted_name, f"{pattern}.*")
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value) and value >= 0
+
+
+def _require_tolerance(name: str, value: object) -> None:
+    if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_size, value))):
+        raise InputError(f"{name} must be two numbers (rtol, atol) of 0 or more, not {value!r}.")

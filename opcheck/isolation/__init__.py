@@ -1,0 +1,1 @@
+"""Keeping the checks out of the user's process."""

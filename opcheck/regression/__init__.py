@@ -1,1 +1,0 @@
-"""Nightly jobs: settings, baselines, suites and the runner that they share."""

@@ -1,0 +1,117 @@
+"""The form of a log that GitHub code scanning takes.
+
+GitHub ignores kinds and suppressions, needs a file of the repository for every result, and takes
+20 runs at most. So this is one run, of active fails alone.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+import sarif_om as om
+from msgspec.structs import replace
+
+from opcheck.reporting.sarif import write as sarif_writer
+from opcheck.results.identity import fault_of, fingerprints, operator_of, place_of
+from opcheck.results.records import Location, Result, Run
+
+# GitHub keeps 5,000 results, and takes 10 MB.
+_MOST_ALERTS = 5000
+_LONGEST_MESSAGE = 1000
+
+
+@dataclass
+class _Alert:
+    run: Run
+    location: Location
+    results: list[Result] = field(default_factory=list)
+
+    def identity(self) -> tuple[str | None, ...]:
+        first = self.results[0]
+        where = (self.location.path, operator_of(first), place_of(first, self.location).code)
+        return self.run.model, self.run.runtime, *fault_of(first), *where
+
+
+def encode(runs: Sequence[Run], folder: Path) -> bytes:
+    """The repository is the one that holds the folder."""
+    alerts = [alert for run in runs for alert in _alerts(run, _Repository(folder))]
+    alerts.sort(key=lambda alert: alert.results[0].level != "error")
+    notes = [
+        f"{run.model} on {run.runtime} was not checked in full."
+        for run in runs
+        if run.unfinished or run.errors or run.input_error
+    ]
+    if len(alerts) > _MOST_ALERTS:
+        notes.append(f"{len(alerts) - _MOST_ALERTS} more alerts are only in the full log.")
+        del alerts[_MOST_ALERTS:]
+    hashes = fingerprints(alert.identity() for alert in alerts)
+    invocation = om.Invocation(
+        execution_successful=not notes,
+        tool_execution_notifications=sarif_writer.notifications(notes),
+    )
+    run = om.Run(
+        tool=sarif_writer.tool(alert.results[0] for alert in alerts),
+        invocations=[invocation],
+        results=list(map(_result, alerts, hashes)),
+    )
+    return sarif_writer.encode_log([run])
+
+
+class _Repository:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._top = next((p for p in (folder, *folder.parents) if (p / ".git").exists()), folder)
+
+    def first_inside(self, places: Iterable[Location | None], root: str) -> Location | None:
+        for place in filter(None, places):
+            path = self._folder / place.path
+            # The log may come from a checkout in another folder, or on another machine.
+            if root and path.is_relative_to(root) and not Path(root).is_relative_to(self._top):
+                path = path if path.is_relative_to(self._top) else self._moved(path, root)
+            installed = {"site-packages", "dist-packages"} & set(path.parts)
+            if path.is_relative_to(self._top) and not installed and path.is_file():
+                return replace(place, path=path.relative_to(self._top).as_posix())
+        return None
+
+    def anchor(self) -> Location:
+        """For a fail that has no line in the repository, as in a sweep."""
+        names = sorted(file.name for file in self._top.iterdir() if file.is_file())
+        usual = [name for name in ("pyproject.toml", "README.md") if name in names]
+        return Location([*usual, *names, "pyproject.toml"][0], 1)
+
+    def _moved(self, path: Path, root: str) -> Path:
+        return self._folder / path.relative_to(root)
+
+
+def _alerts(run: Run, repository: _Repository) -> Iterator[_Alert]:
+    """The nodes that fail alike on one line are one alert."""
+    active = [r for r in run.results if r.verdict == "fail" and not r.suppression]
+    anywhere = (each for result in active for each in (result.location, *result.stack))
+    fallback = repository.first_inside(anywhere, run.root) or repository.anchor()
+    alerts: dict[object, _Alert] = {}
+    for result in active:
+        location = repository.first_inside([result.location, *result.stack], run.root) or fallback
+        key = (fault_of(result), operator_of(result), location.path, location.line)
+        alerts.setdefault(key, _Alert(run, location)).results.append(result)
+    yield from alerts.values()
+
+
+def _result(alert: _Alert, line_hash: str) -> om.Result:
+    first, count = alert.results[0], len(alert.results)
+    nodes = f", {count} nodes" if count > 1 else ""
+    text = f"{alert.run.model} on {alert.run.runtime}{nodes}: {first.message}"
+    place = om.PhysicalLocation(
+        artifact_location=om.ArtifactLocation(uri=quote(alert.location.path)),
+        region=om.Region(start_line=alert.location.line),
+    )
+    return om.Result(
+        rule_id=first.rule_id,
+        kind="fail",
+        level=first.level,
+        # "[text](target)" would be a link.
+        message=sarif_writer.message(text[:_LONGEST_MESSAGE].replace("](", "] (")),
+        locations=[om.Location(physical_location=place)],
+        # Left to the upload, every alert on a line would get the same one.
+        partial_fingerprints={"primaryLocationLineHash": line_hash},
+    )

@@ -1,0 +1,68 @@
+"""Runs as a Markdown summary. Users' text appears only as code, where nothing is markup."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from opcheck.reporting import terminal
+from opcheck.results.records import Run
+
+# GitHub drops a step summary of more than 1 MiB.
+_MOST_DETAIL_CHARACTERS = 200_000
+_STATUS_WORDS = {0: "ok", 1: "**FAIL**", 2: "**bad input**", 3: "**error**", 4: "**not checked**"}
+
+
+def encode(runs: Sequence[Run]) -> bytes:
+    good = sum(run.status == 0 for run in runs)
+    lines = [f"## opcheck: {good} of {len(runs)} ok", "", *_table(runs)]
+    notable = [run for run in runs if _has_news(run)]
+    for run in notable:
+        text = terminal.plain_summary([run])
+        room = _MOST_DETAIL_CHARACTERS // len(notable)
+        if len(text) > room:
+            text = text[:room].rpartition("\n")[0] + "\n... The rest is in the log."
+        fence = _backticks(text, 3)
+        lines += ["", f"### {_code(run.model)} on {_code(run.runtime)}", ""]
+        lines += [f"{fence}text", text, fence]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _table(runs: Sequence[Run]) -> Iterator[str]:
+    changes = terminal.CHANGES if any(run.baseline for run in runs) else ()
+    verdicts = ("pass", "bypass", "fail")
+    header = ["model", "runtime", "result", *verdicts, "known", "whole model", *changes]
+    yield _row([title.capitalize() for title in header])
+    yield _row(["---"] * len(header))
+    for run in runs:
+        counts, changed = run.node_counts, terminal.change_counts(run)
+        yield _row(
+            [
+                *(_code(name).replace("|", "\\|") for name in (run.model, run.runtime)),
+                _STATUS_WORDS[run.status],
+                *(counts[verdict] for verdict in ("pass", "bypass", "fail")),
+                sum(bool(result.suppression) for result in run.results),
+                run.whole_model.verdict if run.whole_model and not run.sweep else "-",
+                *(changed[change] for change in changes),
+            ]
+        )
+
+
+def _has_news(run: Run) -> bool:
+    if run.status or run.stale_entries:
+        return True
+    if run.baseline:
+        return bool(run.baseline.versions or set(+terminal.change_counts(run)) - {"unchanged"})
+    return any(result.verdict == "fail" for result in run.results)
+
+
+def _row(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _code(text: str) -> str:
+    line = " ".join(text.split())
+    fence, padding = _backticks(line, 1), " " * ("`" in line)
+    return f"{fence}{padding}{line}{padding}{fence}"
+
+
+def _backticks(text: str, least: int) -> str:
+    return "`" * max(least, max(map(len, re.findall("`+", text)), default=0) + 1)

@@ -1,0 +1,1 @@
+"""The ways from a model to things that can be run."""

@@ -1,0 +1,1 @@
+"""OpenVINO, by way of ONNX or straight from FX."""

@@ -1,0 +1,122 @@
+"""The worker process: loads models into a runtime and runs them, one request at a time."""
+
+import contextlib
+import functools
+import os
+import queue
+import shutil
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from opcheck.runtimes import registry as catalogue
+from opcheck.runtimes.protocol import (
+    Array,
+    Description,
+    MissingKernelError,
+    Optimization,
+    Runtime,
+    RuntimeFailure,
+    Session,
+)
+from opcheck.runtimes.worker.channel import Receiver, Sender
+from opcheck.support.errors import InputError, one_line, root_cause
+
+_MOST_SESSIONS = 256
+
+
+class Host:
+    """The requests that the worker answers."""
+
+    def __init__(self) -> None:
+        self._runtimes: dict[str, Runtime] = {}
+        self._small = functools.lru_cache(maxsize=_MOST_SESSIONS)(self._load)
+        self._large: dict[tuple[str, str, str], Session] = {}
+
+    def start(self, name: str, options: Mapping[str, str]) -> Description:
+        self._runtimes[name] = catalogue.create(name, options)
+        return self._runtimes[name].describe()
+
+    def run(
+        self,
+        name: str,
+        model: bytes | str,
+        optimization: Optimization,
+        feeds: Mapping[str, Array] | None,
+    ) -> list[Array]:
+        """Run the model, or only load it if there are no feeds."""
+        with _as_runtime_failure():
+            session = self._session(name, model, optimization)
+            return [] if feeds is None else list(session(feeds))
+
+    def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        with _as_runtime_failure():
+            return getattr(self._runtimes[name], method)(*arguments)
+
+    def _session(self, name: str, model: bytes | str, optimization: Optimization) -> Session:
+        if isinstance(model, bytes):
+            return self._small(name, model, optimization)
+        # A model in a file has its weights, so the old one goes before the new one comes.
+        key = (name, model, optimization)
+        if key not in self._large:
+            self._large.clear()
+            self._large[key] = self._load(name, model, optimization)
+        return self._large[key]
+
+    def _load(self, name: str, model: bytes | str, optimization: Optimization) -> Session:
+        if name not in self._runtimes:
+            self.start(name, {})
+        return self._runtimes[name].load(model, optimization)
+
+
+@contextlib.contextmanager
+def _as_runtime_failure() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeFailure, OSError):
+        raise
+    except MissingKernelError as error:
+        raise RuntimeFailure("missing-kernel", one_line(str(error))) from None
+    except Exception as error:
+        raise RuntimeFailure("error", root_cause(error).removeprefix("RuntimeError: ")) from None
+
+
+def _listen(receiver: Receiver, requests: "queue.SimpleQueue[Any]", folder: Path) -> None:
+    """Leave when opcheck does, even if it was killed while the runtime hangs."""
+    with contextlib.suppress(Exception):
+        while True:
+            requests.put(receiver.receive())
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _answer(host: Host, sender: Sender, method: str, arguments: tuple[Any, ...]) -> None:
+    try:
+        sender.send(getattr(host, method)(*arguments))
+    except (RuntimeFailure, InputError, OSError) as error:
+        sender.send(error)
+    except Exception as error:
+        sender.send(RuntimeError(f"the worker failed: {root_cause(error)}"))
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Whatever a runtime prints must not land in the pipe.
+    sender = Sender(os.fdopen(os.dup(1), "wb"), folder / "replies")
+    os.dup2(2, 1)
+    receiver = Receiver(os.fdopen(os.dup(0), "rb"), folder / "requests")
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(receiver, requests, folder), daemon=True).start()
+    host = Host()
+    while True:
+        _answer(host, sender, *requests.get())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""opcheck's side of the worker process, which keeps a runtime's crashes and hangs away from it.
+
+It is a plain subprocess: ``multiprocessing`` would rerun an unguarded script, and a fork can hang
+once torch has started threads.
+"""
+
+import contextlib
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from opcheck.runtimes import registry as catalogue
+from opcheck.runtimes.protocol import Array, Description, Optimization, RuntimeFailure
+from opcheck.runtimes.worker.channel import Receiver, Sender
+from opcheck.support.processes import child_environment
+
+_START_SECONDS = 120.0
+_WATCH_INTERVAL_SECONDS = 0.1
+
+
+class Worker:
+    """Starts at once, in the background, and again after a crash."""
+
+    def __init__(self, runtime: str, options: Mapping[str, str]) -> None:
+        catalogue.require_known(runtime)
+        self.runtime = runtime
+        self._options = dict(options)
+        self._scratch = tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True)
+        self.folder = Path(self._scratch.name)
+        """For temporary files. It goes with the worker, even if opcheck is killed."""
+        self._closed = False
+        self._process: _Process | None = None
+        self._description: Description | None = None
+        self._launch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+        self._scratch.cleanup()
+
+    def describe(self) -> Description:
+        """Wait for the runtime to start. Raises ``InputError`` if it refuses its options."""
+        process = self._process or self._launch()
+        if self._description is None:
+            try:
+                self._description = process.receive(_START_SECONDS)
+            except RuntimeFailure as failure:
+                last_words = (self.folder / "stderr").read_text(errors="replace")[-300:]
+                self._stop()
+                cause = last_words or failure.text
+                raise RuntimeError(f"the worker did not start: {cause}") from None
+            except BaseException:
+                self._stop()
+                raise
+        return self._description
+
+    def run(
+        self,
+        model: bytes | str,
+        feeds: Mapping[str, Array] | None,
+        *,
+        timeout: float,
+        optimization: Optimization = "none",
+        runtime: str | None = None,
+    ) -> list[Array]:
+        """The model's outputs, valid until the next run. Without feeds, it is only loaded."""
+        request = ("run", (runtime or self.runtime, model, optimization, feeds))
+        try:
+            return self._ask(request, timeout)
+        except RuntimeFailure as failure:
+            if failure.kind != "crash":
+                raise
+        # Something else may have killed the worker. It is this model's doing if it happens again.
+        return self._ask(request, timeout)
+
+    def call(self, method: str, *arguments: Any, timeout: float) -> None:
+        """Call a method that the runtime has beyond the protocol."""
+        self._ask(("call", (self.runtime, method, arguments)), timeout)
+
+    def _ask(self, request: object, timeout: float) -> list[Array]:
+        self.describe()
+        process = self._process
+        assert process is not None
+        try:
+            process.send(request)
+            outputs: list[Array] = process.receive(timeout)
+        except RuntimeFailure as failure:
+            if failure.kind in ("crash", "timeout"):
+                self._stop()
+            raise
+        except BaseException:
+            self._stop()
+            raise
+        return outputs
+
+    def _launch(self) -> "_Process":
+        if self._closed:
+            raise RuntimeError("the worker is closed")
+        self._description = None
+        self._process = process = _Process(self.folder)
+        process.send(("start", (self.runtime, self._options)))
+        return process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+
+
+class _Process:
+    def __init__(self, folder: Path) -> None:
+        for name in ("requests", "replies"):
+            (folder / name).touch()
+        with (folder / "stderr").open("wb") as stderr:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "opcheck.runtimes.worker", str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=child_environment(),
+                # Ctrl-C is for opcheck, which then ends the worker in order.
+                start_new_session=True,
+            )
+        assert self._child.stdin and self._child.stdout
+        self._pipes = (self._child.stdin, self._child.stdout)
+        self._sender = Sender(self._child.stdin, folder / "requests")
+        self._receiver = Receiver(self._child.stdout, folder / "replies")
+        self._deadline: float | None = None
+        self._timed_out = False
+        self._ended = threading.Event()
+        self._watchdog = threading.Thread(target=self._watch, name="opcheck-watchdog", daemon=True)
+        self._watchdog.start()
+
+    def send(self, request: object) -> None:
+        # A dead worker is reported by the receive that follows.
+        with contextlib.suppress(BrokenPipeError):
+            self._sender.send(request)
+
+    def receive(self, timeout: float) -> Any:
+        self._deadline = time.monotonic() + timeout
+        try:
+            reply = self._receiver.receive()
+        except (EOFError, pickle.UnpicklingError):
+            if self._timed_out:
+                raise RuntimeFailure("timeout", f"stopped after {timeout:g} s") from None
+            status = self._child.wait()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise RuntimeFailure("crash", f"the process died ({cause})") from None
+        finally:
+            self._deadline = None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def kill(self) -> None:
+        self._ended.set()
+        self._child.kill()
+        self._child.wait()
+        self._watchdog.join()
+        for stream in (self._sender, *self._pipes):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_WATCH_INTERVAL_SECONDS):
+            deadline = self._deadline
+            if deadline is not None and time.monotonic() > deadline:
+                self._timed_out = True
+                self._child.kill()
+                return

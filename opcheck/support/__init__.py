@@ -1,0 +1,1 @@
+"""Errors, files and processes: plumbing that knows nothing of models."""
