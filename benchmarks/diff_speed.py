@@ -12,15 +12,8 @@ from pathlib import Path
 
 from opcheck import Report, Run
 from opcheck.results import messages, rules
-from opcheck.results.records import (
-    Element,
-    Finding,
-    GraphNode,
-    Location,
-    Mismatch,
-    Sweep,
-    ValueInfo,
-)
+from opcheck.results.base import Location
+from opcheck.results.records import Element, Finding, GraphNode, Mismatch, Sweep, ValueInfo
 
 RESULTS = 20_000
 TARGET_SECONDS = 3.0

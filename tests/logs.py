@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from opcheck import Report, Run
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, GraphNode, Location, Sweep
+from opcheck.results.base import Location
+from opcheck.results.records import Finding, GraphNode, Sweep
 
 GELU = "aten.gelu.default"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opcheck.results.records import Location
+from opcheck.results.base import Location
 from opcheck.support.errors import InputError, root_cause, unknown
 
 _FORMS = "file.py:function, package.module:function or model.pt2"

@@ -19,7 +19,8 @@ from opcheck.isolation import state as isolation
 from opcheck.report import Report
 from opcheck.reporting.progress_bar import OnProgress
 from opcheck.results import messages, rules
-from opcheck.results.records import Location, Run
+from opcheck.results.base import Location
+from opcheck.results.records import Run
 from opcheck.runtimes import registry as catalogue
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, UnsupportedTorchError, root_cause

@@ -38,6 +38,12 @@ class Options:
     fail_on: Literal["error", "warning"] = "error"
     min_coverage: float = 0.0
     reproductions: bool = True
+    min_snr_db: float | None = None
+    fix: bool = False
+    fix_timeout: float = 600.0
+    keep_partial_fix: bool = False
+    input_map: Mapping[str, str | int] = field(default_factory=dict)
+    output_map: Mapping[str, str | int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("probes", "providers", "inputs"):
@@ -63,12 +69,14 @@ class Options:
             if not isinstance(pattern, str):
                 raise InputError(f"Tolerances are by name, such as 'aten.gelu', not {pattern!r}.")
             _require_tolerance(f"The tolerance for {pattern!r}", tolerance)
-        for name in ("timeout", "memory_limit_gb"):
+        for name in ("timeout", "memory_limit_gb", "fix_timeout"):
             value = getattr(self, name)
             if not _is_size(value) or value == 0:
                 raise InputError(f"{name} must be a number above 0, not {value!r}.")
         if not _is_size(self.min_coverage) or self.min_coverage > 1:
             raise InputError(f"min_coverage must be from 0 to 1, not {self.min_coverage!r}.")
+        if self.min_snr_db is not None and not _is_size(self.min_snr_db):
+            raise InputError(f"min_snr_db must be a number of 0 or more, not {self.min_snr_db!r}.")
         if self.fail_on not in ("error", "warning"):
             raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opcheck.results.records import Location
+from opcheck.results.base import Location
 from opcheck.support.errors import causes
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n?(?:    (.*))?')

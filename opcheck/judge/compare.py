@@ -10,7 +10,8 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.results import rules
-from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch, Number, number
+from opcheck.results.base import Number, number
+from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch
 
 _MOST_ELEMENTS = 8
 

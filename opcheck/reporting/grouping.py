@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opcheck.results.records import Location, Result
+from opcheck.results.base import Location
+from opcheck.results.records import Result
 
 
 @dataclass(frozen=True)

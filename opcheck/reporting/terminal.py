@@ -12,7 +12,8 @@ from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.side_by_side import side_by_side
 from opcheck.reporting.sweep_table import overload_coverage, sweep_table
 from opcheck.results import messages
-from opcheck.results.records import Location, Run
+from opcheck.results.base import Location
+from opcheck.results.records import Run
 
 CHANGES = ("new", "lost", "fixed", "unchanged")
 

@@ -2,7 +2,8 @@
 
 from pathlib import PurePath
 
-from opcheck.results.records import Location, ValueInfo
+from opcheck.results.base import Location
+from opcheck.results.records import ValueInfo
 
 
 def counted(count: int, noun: str) -> str:

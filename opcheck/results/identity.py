@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from opcheck.results.records import Location, Result
+from opcheck.results.base import Location
+from opcheck.results.records import Result
 
 KEY = "opcheckResult/v1"
 _LAYER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")

@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from opcheck.results.records import Finding, Mismatch, Number, Result, Scope
+from opcheck.results.base import Number
+from opcheck.results.records import Finding, Mismatch, Result, Scope
 from opcheck.results.rules import (
     CRASH,
     EXPORT_FAILED,
@@ -26,15 +27,32 @@ _WHATEVER_THE_INPUTS = (UNTRANSLATABLE.id, EXPORT_FAILED.id, MISSING_KERNEL.id)
 _NO_BRACES = str.maketrans("{}", "()")
 
 
-def passed(rule: Rule, scope: Scope, remark: str = "", **fields: Any) -> Result:
-    result = Result(scope=scope, verdict="pass", rule_id=rule.id, **fields)
+def finding(
+    rule: Rule, symptom: str, detail: str = "", quoted_error: str = "", **fields: Any
+) -> Finding:
+    """Every finding is made here, so that its summary and its parts agree."""
+    return Finding(
+        rule_id=rule.id,
+        summary=": ".join(filter(None, [symptom, detail, quoted_error])),
+        symptom=symptom,
+        detail=detail,
+        quoted_error=quoted_error,
+        **{"level": rule.level, **fields},
+    )
+
+
+def passed(rule: Rule, scope: Scope, detail: str = "", **fields: Any) -> Result:
+    result = Result(scope=scope, verdict="pass", rule_id=rule.id, detail=detail, **fields)
+    remark = " ".join(filter(None, [detail, result.quoted_error]))
     text = f"Pass: {subject(result)} matches PyTorch ({', '.join(result.compared_on)}). {remark}"
     return replace(result, message=_plain(text))
 
 
 def bypassed(rule: Rule, scope: Scope, detail: str = "", **fields: Any) -> Result:
-    result = Result(scope=scope, verdict="bypass", rule_id=rule.id, reason=rule.name, **fields)
-    why = f"{rule.title}: {detail}" if detail else rule.title
+    result = Result(
+        scope=scope, verdict="bypass", rule_id=rule.id, reason=rule.name, detail=detail, **fields
+    )
+    why = ": ".join(filter(None, [rule.title, detail, result.quoted_error]))
     text = f"Bypass: {subject(result)} was not compared. {sentence(why)} {rule.help}"
     return replace(result, message=_plain(text))
 
@@ -91,6 +109,13 @@ def headline(finding: Finding) -> str:
 def details(finding: Finding) -> list[str]:
     lines = [describe_mismatch(finding.mismatch)] if finding.mismatch else []
     lines.append(f"Stage: {finding.stage}. {finding.attribution}".strip())
+    lines += filter(None, [finding.attribution_error])
+    if sizes := finding.sizes:
+        pattern = f"It works only {sizes.condition}. " if sizes.condition else ""
+        passing, failing = (", ".join(map(str, each)) for each in (sizes.passing, sizes.failing))
+        lines.append(f"{pattern}Right at {sizes.dimension} = {passing}; wrong at {failing}.")
+    lines += filter(None, [finding.advice])
+    lines += [f"Checked to be right with {cure.change}." for cure in finding.cures]
     if finding.workaround:
         lines.append(f"Checked to be right with {finding.workaround}.")
     if finding.reproduction:

@@ -1,39 +1,21 @@
 """What a check found, as plain frozen data. Field names, in camel case, are the log's keys."""
 
-import math
 from collections import Counter
 from typing import Any, Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
+
+from opcheck.results.base import Location, Number, Record
+from opcheck.results.cures import Cure, SizePattern
+from opcheck.results.mending import Mending
+from opcheck.results.precision import PrecisionLoss
 
 Scope = Literal["node", "model"]
 Verdict = Literal["pass", "bypass", "fail"]
 Level = Literal["error", "warning", "none"]
 
-Number = bool | int | float | str
-"""JSON has no NaN or infinity, so those are the texts ``nan``, ``inf`` and ``-inf``."""
-
 HISTOGRAM_EDGES = (0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 """Upper ends of the bins of error over allowed error. One more bin holds the rest."""
-
-
-def number(value: bool | int | float) -> Number:
-    return value if math.isfinite(value) else str(value)
-
-
-class Record(Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
-    pass
-
-
-class Location(Record, frozen=True):
-    path: str
-    line: int
-    function: str = ""
-    code: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.line}"
 
 
 class ValueInfo(Record, frozen=True):
@@ -50,6 +32,8 @@ class ValueInfo(Record, frozen=True):
 
 
 class Element(Record, frozen=True):
+    """One place in an output where the two sides differ."""
+
     index: tuple[int, ...]
     actual: Number
     expected: Number
@@ -58,6 +42,8 @@ class Element(Record, frozen=True):
 
 
 class Mismatch(Record, frozen=True, kw_only=True):
+    """The numbers behind wrong values in one output."""
+
     output: int
     count: int
     total: int
@@ -83,11 +69,30 @@ class Finding(Record, frozen=True, kw_only=True):
     stage: str
     probe: str
     summary: str
+    """``symptom``, then after a colon ``detail`` or ``quoted_error``. See ``messages.finding``."""
+    symptom: str = ""
+    """What the node or model does, as in "gives wrong values"."""
+    detail: str = ""
+    """opcheck's own words: shapes, dtypes, names."""
+    quoted_error: str = ""
+    """Somebody else's text, which may hold values or source."""
     trigger: str = ""
     """The class of input, or the sizes, that showed it."""
     mismatch: Mismatch | None = None
     attribution: str = ""
-    """The evidence for the stage."""
+    """The evidence for the stage, in opcheck's own words."""
+    attribution_error: str = ""
+    """Somebody else's text that belongs to that evidence."""
+    party: str = ""
+    """Whose fault: pytorch, onnxscript, runtime, translation (the user's own), model or file."""
+    translation: str = ""
+    """The name of the user's own translation, where that is the party."""
+    advice: str = ""
+    """What to change. Unlike a workaround or a cure, it was not tried."""
+    cures: tuple[Cure, ...] = ()
+    sizes: SizePattern | None = None
+    explained_by_nodes: bool = False
+    """For the model: the suspects fail on their own, and that is all there is to it."""
     suspects: tuple[str, ...] = ()
     """For the model: names of the nodes where the values part."""
     suspect_locations: tuple[Location, ...] = ()
@@ -111,6 +116,10 @@ class Result(Record, frozen=True, kw_only=True):
     stage: str | None = None
     probe: str | None = None
     reason: str | None = None
+    detail: str = ""
+    """On a pass or a bypass: what opcheck adds to the rule's text."""
+    quoted_error: str = ""
+    """On a pass or a bypass: somebody else's text, which may hold values or source."""
     called: str = ""
     """The function that the user's code called, where ``op`` is a piece of it."""
     module: str = ""
@@ -118,6 +127,12 @@ class Result(Record, frozen=True, kw_only=True):
     """Innermost frame first."""
     inputs: tuple[str, ...] = ()
     onnx_ops: tuple[str, ...] = ()
+    onnx_nodes: tuple[str, ...] = ()
+    """For a compared file: the names of the nodes that the result stands for."""
+    ran_on: str = ""
+    """Where the runtime ran it, if not on the device that was asked for."""
+    mended: str = ""
+    """After ``fix``: what was changed to make it pass."""
     onnx: str = ""
     """On a fail: the ONNX that the node became, as text."""
     compared_on: tuple[str, ...] = ()
@@ -196,6 +211,14 @@ class Run(Record, frozen=True, kw_only=True):
     errors: tuple[str, ...] = ()
     """opcheck's own errors."""
     input_error: str = ""
+    caveats: tuple[str, ...] = ()
+    """What was not checked and why, as sentences in opcheck's own words."""
+    file: str = ""
+    """The ONNX file that was compared or written, where the user named one."""
+    fix_command: str = ""
+    """The ``opcheck fix`` command to try, where the run came from a command."""
+    precision: PrecisionLoss | None = None
+    mending: Mending | None = None
     stale_entries: tuple[str, ...] = ()
     """Known failures and tolerances in the settings that matched nothing."""
     baseline: Baseline | None = None
@@ -256,5 +279,5 @@ class Run(Record, frozen=True, kw_only=True):
         if self.errors:
             return 3
         compared = self.omitted_passes or any(r.verdict != "bypass" for r in self.results)
-        unchecked = self.unfinished or not compared
+        unchecked = self.unfinished or not compared or not self.coverage
         return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

@@ -6,7 +6,8 @@ import re
 from msgspec.structs import replace
 
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Location, Mismatch, Number, Result, Run
+from opcheck.results.base import Location, Number
+from opcheck.results.records import Finding, Mismatch, Result, Run
 
 REDACTED = "redacted"
 """The key in a run's options that says so."""

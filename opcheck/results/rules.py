@@ -7,12 +7,19 @@ from opcheck.results.records import Level
 
 @dataclass(frozen=True)
 class Rule:
+    """One kind of result, with the text that a SARIF viewer shows for it."""
+
     id: str
     name: str
     level: Level
     title: str
     help: str
 
+
+STAGES = (
+    *("capture", "decomposition", "translation", "optimizer"),
+    *("file", "runtime", "runtime-optimizer"),
+)
 
 RULES: dict[str, Rule] = {}
 
@@ -109,6 +116,29 @@ IMPRECISE_KERNEL = _rule(
     "The translation is right, but the runtime's kernel rounds more than PyTorch's. If the model"
     " can bear that, set a tolerance for the op.",
 )
+COSTLY_LAYER = _rule(
+    1010,
+    "costly-layer",
+    "error",
+    "The layer's rounding costs much at the output",
+    "Keep the layer in a wider type: give its node names to nodes_to_exclude or"
+    " node_block_list, or run opcheck fix.",
+)
+HALF_OVERFLOW = _rule(
+    1011,
+    "float16-overflow",
+    "error",
+    "The node's values pass the range of float16",
+    "Values above 65,504 become infinite. ONNX Runtime's CPU provider may hide that by"
+    " computing in float32, but a GPU does not. Keep the node in float32.",
+)
+WRONG_WEIGHTS = _rule(
+    1012,
+    "wrong-weights",
+    "error",
+    "The file's weights differ from the reference's",
+    "The file was probably made from another checkpoint. Export it again.",
+)
 
 MODEL_MISMATCH = _rule(
     2001,
@@ -133,6 +163,74 @@ EXPORT_FAILED = _rule(
     "The export raises",
     "torch.onnx.export raised in the named stage. Mend the failing nodes if there are any, else"
     " the line that the result points to.",
+)
+STATE_FORGOTTEN = _rule(
+    2004,
+    "state-forgotten",
+    "warning",
+    "The model keeps state that the file forgets",
+    "An ONNX model starts every call afresh. Make the state an input and an output of forward.",
+)
+VALUE_BAKED_IN = _rule(
+    2005,
+    "value-baked-in",
+    "warning",
+    "A value that changes from call to call became a constant",
+    "The export keeps the one Python or NumPy value that it saw. Pass it in as a tensor, or"
+    " compute it with torch ops.",
+)
+TRAINING_MODE = _rule(
+    2006,
+    "training-mode",
+    "error",
+    "The model was exported in training mode",
+    "Call model.eval() before the export.",
+)
+RANDOMNESS_LOST = _rule(
+    2007,
+    "randomness-lost",
+    "warning",
+    "The file is not random where the model is",
+    "Runtimes remove dropout. Draw the mask with torch.rand_like, or pass it in as an input.",
+)
+FAST_PATH = _rule(
+    2008,
+    "fast-path-differs",
+    "warning",
+    "PyTorch's transformer fast path gives other values than the export",
+    "Without gradients, nn.TransformerEncoder zeroes the padded positions, and the export does"
+    " not. Ignore those positions, or build it with enable_nested_tensor=False.",
+)
+SYMBOLIC_IGNORED = _rule(
+    2009,
+    "symbolic-ignored",
+    "warning",
+    "The exporter ignores an autograd.Function's symbolic method",
+    "The file holds the ops of its forward instead. Make it a torch.library custom op with an"
+    " entry in custom_translation_table, or call torch.onnx.ops.symbolic.",
+)
+OPSET_NOT_REACHED = _rule(
+    2010,
+    "opset-not-reached",
+    "warning",
+    "The file does not have the opset that was asked for",
+    "The conversion to that opset failed, and the exporter went on without it. Ask for the"
+    " opset that the file has, or export with dynamo=False.",
+)
+UNTRUE_SHAPE = _rule(
+    2011,
+    "untrue-declared-shape",
+    "warning",
+    "The file declares a shape that is not true",
+    "Tools that trust the declared shapes will reject the file or miscompute. Correct the"
+    " declaration, or run opcheck fix.",
+)
+TOO_NOISY = _rule(
+    2012,
+    "too-noisy",
+    "error",
+    "The float16 or quantized file loses too much",
+    "Keep the costliest layers in a wider type, or run opcheck fix. --min-snr sets the limit.",
 )
 
 RANDOM = _rule(
@@ -244,4 +342,18 @@ NEEDS_ITS_GRAPH = _rule(
     "none",
     "The node fails only when cut out of its graph",
     "The whole model runs and matches, and that comparison covers the node.",
+)
+NOT_LINED_UP = _rule(
+    3016,
+    "not-lined-up",
+    "none",
+    "The node has no counterpart in the reference",
+    "Only the comparison of the whole file covers it.",
+)
+NOT_CAPTURED = _rule(
+    3017,
+    "not-captured",
+    "none",
+    "This part of the model could not be captured",
+    "Mend what stops the export to get it checked.",
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opcheck.exporter.steps import Exporter
-from opcheck.results.records import Location
+from opcheck.results.base import Location
 
 
 @dataclass(frozen=True)

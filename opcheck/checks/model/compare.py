@@ -20,7 +20,8 @@ from opcheck.judge import instability, op_traits
 from opcheck.judge.compare import Difference
 from opcheck.judge.model import OutputJudge, Precision
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Location, Result
+from opcheck.results.base import Location
+from opcheck.results.records import Finding, Result
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.errors import root_cause
 

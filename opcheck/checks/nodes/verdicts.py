@@ -16,7 +16,8 @@ from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Location, Result, Verdict
+from opcheck.results.base import Location
+from opcheck.results.records import Finding, Result, Verdict
 
 _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
 REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)

@@ -13,8 +13,9 @@ import sarif_om as om
 from msgspec.structs import replace
 
 from opcheck.reporting.sarif import write as sarif_writer
+from opcheck.results.base import Location
 from opcheck.results.identity import fault_of, fingerprints, operator_of, place_of
-from opcheck.results.records import Location, Result, Run
+from opcheck.results.records import Result, Run
 
 # GitHub keeps 5,000 results, and takes 10 MB.
 _MOST_ALERTS = 5000

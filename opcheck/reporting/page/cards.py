@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.marks import MARKS, mark_of
 from opcheck.results import messages
-from opcheck.results.records import Finding, Location, Result, Run
+from opcheck.results.base import Location
+from opcheck.results.records import Finding, Result, Run
 from opcheck.results.rules import RULES, Rule
 
 

@@ -6,7 +6,8 @@ import math
 import os
 from dataclasses import dataclass
 
-from opcheck.results.records import HISTOGRAM_EDGES, Element, Location, Mismatch, Number
+from opcheck.results.base import Location, Number
+from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch
 
 _LINES_BEFORE, _LINES_AFTER = 3, 2
 

@@ -12,8 +12,9 @@ import sarif_om as om
 from msgspec.structs import replace
 
 from opcheck.reporting.sarif import format as sarif_format
+from opcheck.results.base import Location
 from opcheck.results.identity import KEY, fault_of, fingerprints, place_of
-from opcheck.results.records import Location, Result, Run
+from opcheck.results.records import Result, Run
 from opcheck.results.rules import RULES, Rule
 from opcheck.version import __version__
 

@@ -1,0 +1,32 @@
+"""The debug log: tracebacks of opcheck's own errors, and the time of each phase.
+
+It is a file named in the environment, so that every process of a check appends to the same one,
+and the user's own logging is left alone.
+"""
+
+import contextlib
+import os
+import time
+import traceback
+from collections.abc import Iterator
+
+VARIABLE = "OPCHECK_DEBUG"
+
+
+def note(text: str) -> None:
+    if path := os.environ.get(VARIABLE):
+        with contextlib.suppress(OSError), open(path, "a", errors="backslashreplace") as log:
+            log.write(f"{time.strftime('%H:%M:%S')} [{os.getpid()}] {text.rstrip()}\n")
+
+
+def note_error(doing: str, error: BaseException) -> None:
+    note(f"error {doing}\n{''.join(traceback.format_exception(error))}")
+
+
+@contextlib.contextmanager
+def timed(phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        note(f"{phase}: {time.perf_counter() - start:.3f} s")
