@@ -44,6 +44,7 @@ def _result(result: Result) -> Result:
         location=result.location and _location(result.location),
         stack=tuple(map(_location, result.stack)),
         onnx="",
+        detail="",
         findings=tuple(map(_finding, result.findings)),
     )
     return replace(bare, message=_message(bare))
