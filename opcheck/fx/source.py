@@ -7,6 +7,7 @@ import os
 import re
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +30,17 @@ def stack_of(node: torch.fx.Node) -> tuple[Location, ...]:
 
 def location_of(node: torch.fx.Node) -> Location | None:
     return _own_frame(stack_of(node))
+
+
+def location_in(stack_trace: str) -> Location | None:
+    return _own_frame(_parse(stack_trace))
+
+
+def running_location(frame: FrameType | None) -> Location | None:
+    """The innermost line of the model's own code that is running now."""
+    while frame is not None and not _is_own(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and _location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
 def module_of(node: torch.fx.Node) -> str:
