@@ -1,6 +1,8 @@
 """The outcome of a check, and its way to and from a log."""
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +11,7 @@ from opcheck.results.records import Result, Run
 from opcheck.support.files import require_writable, write_atomically
 
 _STATUS_PRECEDENCE = (2, 1, 3, 4, 0)
+_REPRODUCTION_FOLDER = re.compile(r"repros/[\w-]+")
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,3 +83,17 @@ class Report:
 def joined(reports: Sequence[Report]) -> Report:
     attachments = {name: data for each in reports for name, data in each.attachments.items()}
     return Report(tuple(run for each in reports for run in each.runs), attachments)
+
+
+def load_with_reproductions(log: Path) -> Report:
+    """With the reproductions that still lie beside the log, so that it can be saved elsewhere."""
+    report = Report.load(log)
+    named = {finding.reproduction for result in report.results for finding in result.findings}
+    files = {}
+    # A log may be anyone's, so it gets to name nothing but its own reproductions.
+    for folder in sorted(filter(_REPRODUCTION_FOLDER.fullmatch, named)):
+        with contextlib.suppress(OSError):
+            for file in (log.parent.resolve() / folder).iterdir():
+                if file.is_file() and file.resolve() == file:
+                    files[f"{folder}/{file.name}"] = file.read_bytes()
+    return Report(report.runs, files)

@@ -15,10 +15,10 @@ import pytest
 from msgspec.structs import replace
 
 from opcheck import InputError, Report
-from opcheck.batch import logs as stored
 from opcheck.batch.jobs.job import Job
 from opcheck.batch.merge import merged
 from opcheck.cli.flags.jobs import JobFlags
+from opcheck.report import load_with_reproductions
 from tests import logs
 
 LOG = Path("log.sarif")
@@ -130,7 +130,7 @@ def test_merged_shards_equal_one_run():
     jobs += [job("tan", "abort", blank_runs=blank)]
     for index in (1, 2, 3):
         run(jobs, shard=f"{index}/3").save(f"{index}/log.sarif")
-    shards = {index: stored.load(Path(index, "log.sarif")) for index in "312"}
+    shards = {index: load_with_reproductions(Path(index, "log.sarif")) for index in "312"}
     whole, together = run(jobs, jobs=2), merged(shards)
     assert (together, together.attachments) == (whole, whole.attachments)
     [sweep] = [each for each in whole.runs if each.sweep]
@@ -159,7 +159,9 @@ def test_a_log_brings_nothing_but_its_own_reproductions():
     Path("private").mkdir()
     Path("private/notes.txt").touch()
     failed = logs.fail(findings=[logs.finding(reproduction="../private")])
-    assert not stored.load(Path(logs.saved("out/log.sarif", logs.run(failed)))).attachments
+    assert not load_with_reproductions(
+        Path(logs.saved("out/log.sarif", logs.run(failed)))
+    ).attachments
 
 
 @pytest.mark.parametrize(

@@ -126,8 +126,8 @@ def test_a_bad_suite_is_named_with_its_cause(text, message):
 
 def test_no_output_overwrites_the_baseline_or_another_output():
     log = logs.saved("log.sarif", run(ok()))
-    for flags in (["--baseline", log, "--github", log], ["--junit=x", "--markdown=x"]):
-        assert "two purposes" in command("merge", log, *flags).stderr
+    assert "the input" in command("merge", "x", "--baseline", log, "--github", log).stderr
+    assert "two outputs" in command("merge", log, "--junit=x", "--markdown=x").stderr
     assert Report.load(log).ok
 
 

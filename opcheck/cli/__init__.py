@@ -10,6 +10,7 @@ import typer
 
 from opcheck.cli.commands import check, compile, diff, merge, run, show, suite, sweep
 from opcheck.cli.flags.groups import with_flag_groups
+from opcheck.support import debug
 from opcheck.support.errors import InputError
 from opcheck.version import __version__
 
@@ -62,7 +63,8 @@ def main() -> None:
     except InputError as error:
         print(f"opcheck: {error}", file=sys.stderr)
         sys.exit(2)
-    except Exception:
+    except Exception as error:
+        debug.note_error("running the command", error)
         # Python's own status, 1, would say that the export is wrong.
         traceback.print_exc()
         sys.exit(3)

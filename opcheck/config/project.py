@@ -75,11 +75,15 @@ class Settings(OptionTable, frozen=True, kw_only=True):
         )
 
 
-def nearest(folder: Path | None = None) -> Settings:
-    """From the first pyproject.toml in or above the folder, by default the working one."""
+def nearest_file(folder: Path | None = None) -> Path | None:
+    """The first pyproject.toml in or above the folder, by default the working one."""
     start = folder or Path.cwd()
     files = (each / "pyproject.toml" for each in (start, *start.parents))
-    found = next((file for file in files if file.is_file()), None)
+    return next((file for file in files if file.is_file()), None)
+
+
+def nearest(folder: Path | None = None) -> Settings:
+    found = nearest_file(folder)
     return read(found, required=False) if found else Settings()
 
 

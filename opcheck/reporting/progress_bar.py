@@ -1,11 +1,15 @@
 """A progress bar, shown on a terminal only."""
 
 import contextlib
+import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from opcheck.reporting.ansi import is_terminal, printable
+
+_BAR_WIDTH = 20
+_REDRAW_SECONDS = 0.1
 
 OnProgress = Callable[[str, int, int | None], None]
 """Takes the activity, the steps done, and the steps in all if they are known."""
@@ -17,30 +21,34 @@ def no_progress(activity: str, done: int, total: int | None) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[OnProgress]:
-    if not sys.stderr.isatty():
+    # Bound now, because the exporter's chatter is silenced by swapping sys.stderr.
+    stream = sys.stderr
+    if not is_terminal(stream):
         yield no_progress
         return
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        # Bound now, because the exporter's chatter is silenced by swapping sys.stderr.
-        console=Console(file=sys.stderr),
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    current = ""
+    started = drawn_at = time.monotonic()
+    current, width = "", 0
+
+    def draw(text: str) -> None:
+        nonlocal width
+        text = text[: shutil.get_terminal_size().columns - 1]
+        with contextlib.suppress(OSError, ValueError):
+            print(f"\r{text:{width}}\r", end="", file=stream, flush=True)
+        width = len(text)
 
     def update(activity: str, done: int, total: int | None) -> None:
-        nonlocal current
-        if activity != current:
-            current = activity
-            for task in bar.task_ids:
-                bar.remove_task(task)
-            bar.add_task(activity, total=total)
-        bar.update(bar.task_ids[0], completed=done)
+        nonlocal current, drawn_at
+        now = time.monotonic()
+        if activity == current and now - drawn_at < _REDRAW_SECONDS:
+            return
+        current, drawn_at = activity, now
+        if total:
+            bar = "#" * (_BAR_WIDTH * min(done, total) // total)
+            draw(f"{printable(activity)} [{bar:{_BAR_WIDTH}}] {done}/{total} {now - started:.0f} s")
+        else:
+            draw(f"{printable(activity)}...")
 
-    with bar:
+    try:
         yield update
+    finally:
+        draw("")

@@ -1,13 +1,11 @@
 """The summary that people read in a terminal. Users' text is never parsed as markup."""
 
-import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
-
+from opcheck.reporting.ansi import Line, line, print_lines
 from opcheck.reporting.grouping import Group, group_results
 from opcheck.reporting.side_by_side import side_by_side
 from opcheck.reporting.sweep_table import overload_coverage, sweep_table
@@ -23,37 +21,34 @@ _LABELS = {
     "warning": ("WARNING", "bold yellow"),
     "none": ("BYPASS", "bold cyan"),
 }
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
 def print_summary(runs: Sequence[Run], log: Path | None = None, *, stderr: bool = False) -> None:
-    console = Console(stderr=stderr, soft_wrap=True)
-    console.print(Text("\n").join(summary_lines(runs)))
-    if log is not None:
-        console.print(_line(f"Log: {log}"))
+    lines = [*summary_lines(runs), *([line(f"Log: {log}")] if log else [])]
+    print_lines(lines, sys.stderr if stderr else sys.stdout)
 
 
 def plain_summary(runs: Sequence[Run]) -> str:
-    return "\n".join(line.plain for line in summary_lines(runs))
+    return "\n".join("".join(text for text, _ in each) for each in summary_lines(runs))
 
 
-def summary_lines(runs: Sequence[Run]) -> Iterator[Text]:
+def summary_lines(runs: Sequence[Run]) -> Iterator[Line]:
     sweeps = [run for run in runs if run.sweep]
     # Against a baseline, the table would bury what changed.
     if tabled := [run for run in sweeps if not run.baseline]:
-        yield from map(_line, [*sweep_table(tabled), ""])
+        yield from map(line, [*sweep_table(tabled), ""])
     for index, run in enumerate(runs):
         if index:
-            yield Text()
+            yield line("")
         yield from _finding_lines(run)
         yield from _closing_lines(run)
-    yield from map(_line, side_by_side([run for run in runs if not run.sweep]))
+    yield from map(line, side_by_side([run for run in runs if not run.sweep]))
     # Said once, since the runs of a log nearly always share them.
     upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
     for name, (old, new) in dict.fromkeys(upgrades):
-        yield _line(f"Version changed: {name} {old} -> {new}")
+        yield line(f"Version changed: {name} {old} -> {new}")
     for entry in dict.fromkeys(entry for run in runs for entry in run.stale_entries):
-        yield _line(f"Stale entry in the settings, which matched nothing: {entry}", "yellow")
+        yield line(f"Stale entry in the settings, which matched nothing: {entry}", "yellow")
 
 
 def conclusion(run: Run) -> str:
@@ -109,7 +104,7 @@ def coverage_sentence(run: Run) -> str:
     ) + ("" if run.sweep else f" The whole model {whole}.")
 
 
-def _finding_lines(run: Run) -> Iterator[Text]:
+def _finding_lines(run: Run) -> Iterator[Line]:
     """With a baseline: only what changed, and what keeps the run from being checked."""
     shown = (r for r in run.results if r.change != "unchanged" or r.reason == "job-failed")
     if run.sweep and not run.baseline:
@@ -118,30 +113,30 @@ def _finding_lines(run: Run) -> Iterator[Text]:
     for group in groups:
         if not group.first.suppression:
             yield from _group_lines(group, run.root)
-            yield Text()
+            yield line("")
     for group in groups:
         if group.first.suppression:
-            yield _heading(group, "KNOWN", "bold").append(_line(f"  {group.first.suppression}"))
+            yield _heading(group, "KNOWN", "bold") + line(f"  {group.first.suppression}")
     for group in group_results(run.baseline.fixed if run.baseline else ()):
         findings = group.first.findings
         was = f"  Before, it {messages.headline(findings[0])}" if findings else ""
-        yield _heading(group, "FIXED", "bold green").append(_line(was))
+        yield _heading(group, "FIXED", "bold green") + line(was)
 
 
-def _closing_lines(run: Run) -> Iterator[Text]:
+def _closing_lines(run: Run) -> Iterator[Line]:
     for error, count in Counter(run.errors).most_common(_MOST_LISTED):
-        yield _line(f"opcheck error: {error}" + (f" ({count} times)" if count > 1 else ""))
+        yield line(f"opcheck error: {error}" + (f" ({count} times)" if count > 1 else ""))
     colour = {0: "green", 1: "red"}.get(run.status, "yellow")
-    yield _line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
-    yield _line(coverage_sentence(run))
+    yield line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
+    yield line(coverage_sentence(run))
     if run.sweep:
-        yield _line(overload_coverage(run))
+        yield line(overload_coverage(run))
     if run.baseline:
         counts = change_counts(run)
-        yield _line(f"Against the baseline: {', '.join(f'{counts[c]} {c}' for c in CHANGES)}.")
+        yield line(f"Against the baseline: {', '.join(f'{counts[c]} {c}' for c in CHANGES)}.")
 
 
-def _heading(group: Group, label: str, style: str) -> Text:
+def _heading(group: Group, label: str, style: str) -> Line:
     first = group.first
     title = _some([result.sample for result in group.results if result.sample]) or "whole model"
     if first.scope == "node":
@@ -149,10 +144,10 @@ def _heading(group: Group, label: str, style: str) -> Text:
         count = f"{len(names)} nodes" if len(names) > 1 else "node"
         called = f", from {first.called}" if first.called and len(group.ops) == 1 else ""
         title = f"{_some(group.ops)}{called} ({count}: {_some(names)})"
-    return Text.assemble((label, style), " ", _line(title, "bold"), (f"  {first.rule_id}", "dim"))
+    return line(label, style) + line(f" {title}", "bold") + line(f"  {first.rule_id}", "dim")
 
 
-def _group_lines(group: Group, root: str) -> Iterator[Text]:
+def _group_lines(group: Group, root: str) -> Iterator[Line]:
     first = group.first
     label, style = _LABELS[first.level]
     if first.change == "lost":
@@ -162,22 +157,22 @@ def _group_lines(group: Group, root: str) -> Iterator[Text]:
     suspects = first.findings[0].suspect_locations if first.findings else ()
     locations = list(dict.fromkeys(suspects)) or group.locations
     for location in locations[:_MOST_LISTED]:
-        yield _line(f"  {_place(location, root)}", "blue")
+        yield line(f"  {_place(location, root)}", "blue")
         if location.code:
-            yield _line(f"      {location.code}")
+            yield line(f"      {location.code}")
     if len(locations) > _MOST_LISTED:
-        yield _line(f"  and {len(locations) - _MOST_LISTED} more lines, in the log", "dim")
+        yield line(f"  and {len(locations) - _MOST_LISTED} more lines, in the log", "dim")
 
     if not first.findings:
-        yield _line(f"  {first.message.partition(' was not compared. ')[2] or first.message}")
+        yield line(f"  {first.message.partition(' was not compared. ')[2] or first.message}")
         return
     gravest, *others = first.findings
-    yield _line(f"  It {messages.headline(gravest)}")
+    yield line(f"  It {messages.headline(gravest)}")
     for detail in messages.details(gravest):
-        yield _line(f"  {detail}")
+        yield line(f"  {detail}")
     for finding in others[:_MOST_LISTED]:
         if finding.probe != "materialized" or finding.rule_id != gravest.rule_id:
-            yield _line(f"  It also {messages.headline(finding)}", "dim")
+            yield line(f"  It also {messages.headline(finding)}", "dim")
 
 
 def _place(location: Location, root: str) -> str:
@@ -188,7 +183,3 @@ def _place(location: Location, root: str) -> str:
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join([*names[:_MOST_LISTED], *(["..."] if len(names) > _MOST_LISTED else [])])
-
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(_CONTROL_CHARACTERS.sub(" ", text), style)

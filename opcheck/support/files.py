@@ -1,8 +1,10 @@
 """Writing output files so that a reader, or a crash, never sees half of one."""
 
+import contextlib
 import os
 import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from opcheck.support.errors import InputError
@@ -13,7 +15,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         # Renaming over a device or a pipe, such as /dev/null, would replace it.
         path.write_bytes(content)
         return
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -23,14 +25,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal into bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
 def require_writable(path: Path) -> None:
     """Refuse an output path now, rather than after the long work. Creates nothing."""
-    try:
+    with writing(path):
         if path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder.")
         if path.exists() and not path.is_file():
             return
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

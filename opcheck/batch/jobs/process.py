@@ -12,10 +12,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from opcheck.batch import logs
 from opcheck.batch.jobs import __main__ as job_main
 from opcheck.batch.jobs.job import Job, failure
-from opcheck.report import Report
+from opcheck.report import Report, load_with_reproductions
 from opcheck.support.errors import InputError, one_line, root_cause
 from opcheck.support.processes import child_environment
 
@@ -30,7 +29,11 @@ def run_job(job: Job, stop: threading.Event | None = None) -> Report:
         with tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
             cause = _supervise(job, scratch, stop or threading.Event())
-            return failure(job, cause) if cause else logs.load(scratch / job_main.LOG_FILE)
+            return (
+                failure(job, cause)
+                if cause
+                else load_with_reproductions(scratch / job_main.LOG_FILE)
+            )
     except (OSError, InputError) as error:
         return failure(job, f"its process could not be run: {root_cause(error)}")
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from opcheck.batch import logs
 from opcheck.batch.jobs.job import Job
-from opcheck.report import Report
+from opcheck.report import Report, load_with_reproductions
 from opcheck.support.errors import InputError
 
 
@@ -24,7 +23,7 @@ class Journal:
     def recall(self, job: Job) -> Report | None:
         """The job's report, unless the job, its sources or any installed package has changed."""
         try:
-            return logs.load(self._entries[job.name])
+            return load_with_reproductions(self._entries[job.name])
         except InputError:
             return None
 

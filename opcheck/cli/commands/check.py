@@ -7,6 +7,7 @@ import typer
 
 from opcheck.api import checking as api
 from opcheck.api import targets
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import OutputFlags
@@ -32,12 +33,12 @@ def check(
     ] = None,
 ) -> None:
     """Export a model, and check every node and the whole of it."""
-    review = regression.begin(outputs, api.default_log("model"))
-    each_runtime = checking.options(review.options)
+    delivery = Delivery(outputs, regression, api.default_log("model"), reads=[target, inputs])
+    each_runtime = checking.options(delivery.options)
     loaded = targets.load(target)
     if inputs:
         input_sets = targets.call(inputs)[1]
         each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
 
     report = api.require_good_input(api.check_target(loaded, *each_runtime))
-    raise typer.Exit(review.finish(report, api.default_log(report.runs[0].model), partial=True))
+    raise typer.Exit(delivery.finish(report, api.default_log(report.runs[0].model), partial=True))

@@ -10,13 +10,13 @@ from opcheck.api import checking as api
 from opcheck.api import targets
 from opcheck.api.blobs import CompileError, compile_target
 from opcheck.cli.commands.check import TargetArgument
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
-from opcheck.cli.flags.outputs import OutputFlags
+from opcheck.cli.flags.outputs import ViewFlags
 from opcheck.config.options import Options
 from opcheck.runtimes.registry import OPENVINO_FX
-from opcheck.support.errors import InputError
-from opcheck.support.files import require_writable, write_atomically
+from opcheck.support.files import write_atomically, writing
 
 
 def compile(
@@ -32,17 +32,15 @@ def compile(
     The blob has static shapes: those of the example inputs.
     """
     (options,) = CheckFlags(runtime_option=runtime_option).options(Options(runtime=OPENVINO_FX))
-    require_writable(output)
+    delivery = Delivery(ViewFlags(), reads=[target], models=[output])
     try:
         blob = compile_target(targets.load(target), options)
     except CompileError as error:
-        OutputFlags().deliver(error.diagnostics, api.default_log(output.stem))
+        delivery.finish(error.diagnostics, api.default_log(output.stem))
         print(f"opcheck: {output} was not written. {error}", file=sys.stderr)
         raise typer.Exit(1) from None
-    try:
+    with writing(output):
         write_atomically(output, blob)
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from error
     print(
         f"Wrote {output} ({len(blob):,} bytes). Imported again, it matches PyTorch."
         " Its shapes are static: those of the example inputs."

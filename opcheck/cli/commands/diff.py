@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from opcheck.batch import logs
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import ReviewFlags
+from opcheck.report import load_with_reproductions
 
 
 def diff(
@@ -17,5 +18,5 @@ def diff(
     reviewing: ReviewFlags,
 ) -> None:
     """Show what changed between two logs. Exits with 1 on new failures or lost coverage."""
-    review = reviewing.against(old, outputs)
-    raise typer.Exit(review.finish(logs.load(new)))
+    delivery = Delivery(outputs, reviewing, reads=[new], old=old)
+    raise typer.Exit(delivery.finish(load_with_reproductions(new)))

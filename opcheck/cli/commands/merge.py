@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from opcheck.api import checking as api
-from opcheck.batch import logs
 from opcheck.batch.merge import merged
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.report import load_with_reproductions
 
 
 def merge(
@@ -18,7 +19,6 @@ def merge(
     regression: RegressionFlags,
 ) -> None:
     """Join logs, such as those of shards, into one."""
-    log = api.default_log("merged")
-    review = regression.begin(outputs, log)
-    report = merged({str(part): logs.load(part) for part in parts})
-    raise typer.Exit(review.finish(report, log, every_model=True))
+    delivery = Delivery(outputs, regression, api.default_log("merged"), reads=parts)
+    report = merged({str(part): load_with_reproductions(part) for part in parts})
+    raise typer.Exit(delivery.finish(report, every_model=True))

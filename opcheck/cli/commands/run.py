@@ -12,6 +12,7 @@ import typer
 
 from opcheck.api import checking as api
 from opcheck.api import watching
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import OutputFlags
@@ -35,14 +36,14 @@ def run(
     opcheck's options go before the script, and the script's own after it.
     """
     name = script if is_module else Path(script).stem
-    review = regression.begin(outputs, api.default_log(name))
-    options, *more = checking.options(review.options)
+    delivery = Delivery(outputs, regression, api.default_log(name), reads=[script])
+    options, *more = checking.options(delivery.options)
     if more:
         raise InputError("opcheck run takes one --runtime. Use opcheck check for several.")
     if not is_module and not Path(script).is_file():
         raise InputError(f"There is no file {script}.")
 
-    with contextlib.chdir(Path.cwd()), watching.intercepted(options, review.settings) as watched:
+    with contextlib.chdir(Path.cwd()), watching.intercepted(options, delivery.settings) as watched:
         failure = _execute(script, arguments or [], is_module)
     report = watched.report
     if not report.runs:
@@ -50,7 +51,7 @@ def run(
         print(f"opcheck: {failure or nothing}", file=sys.stderr)
     if failure and not report.runs:
         raise typer.Exit(2)
-    status = review.finish(
+    status = delivery.finish(
         report, api.default_log(report.runs[0].model if len(report.runs) == 1 else name)
     )
     # A script that stops at a wrong export has shown a wrong export, not bad input.

@@ -9,6 +9,7 @@ import typer
 
 from opcheck.api import checking as api
 from opcheck.batch.suite import read_jobs
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.jobs import JobFlags
 from opcheck.cli.flags.outputs import OutputFlags
@@ -30,15 +31,17 @@ def suite(
         junit=regression.junit or _beside(log, ".junit.xml"),
         markdown=regression.markdown or _beside(log, ".summary.md"),
     )
-    review = regression.begin(outputs, log)
+    delivery = Delivery(outputs, regression, log, reads=[file])
     # A mistake in the flags is not to be blamed on the file's first model.
-    checking.options(review.options)
+    checking.options(delivery.options)
 
     def each_runtime(options: Options, runtimes: Sequence[str]) -> list[Options]:
         return replace(checking, runtime=checking.runtime or list(runtimes)).options(options)
 
-    with running.run(read_jobs(file, review.options, each_runtime), log) as report:
-        status = review.finish(report, log, partial=bool(running.shard), every_model=True)
+    jobs = read_jobs(file, delivery.options, each_runtime)
+    delivery.protect(*(source for job in jobs for source in job.sources))
+    with running.run(jobs, log) as report:
+        status = delivery.finish(report, partial=bool(running.shard), every_model=True)
     # A matrix may have more machines than the suite has models.
     raise typer.Exit(status if report.runs else 0)
 

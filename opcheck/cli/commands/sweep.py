@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from opcheck.api import checking as api
+from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.jobs import JobFlags
@@ -38,8 +39,8 @@ def sweep(
     if samples < 1:
         raise InputError(f"--samples must be 1 or more, not {samples}.")
     log = outputs.output or api.default_log(running.default_name("sweep"))
-    review = regression.begin(outputs, log)
-    each_runtime = checking.options(replace(review.options, probes=("example",)))
+    delivery = Delivery(outputs, regression, log)
+    each_runtime = checking.options(replace(delivery.options, probes=("example",)))
     if any(options.runtime == OPENVINO_FX for options in each_runtime):
         raise InputError(f"The sweep checks translations to ONNX, and {OPENVINO_FX} has none.")
 
@@ -48,5 +49,5 @@ def sweep(
     chosen = (op or (), dtype or ["float32"], opset or (), samples)
     jobs = [job for options in each_runtime for job in plan(*chosen, options)]
     with running.run(jobs, log) as report:
-        status = review.finish(report, log, partial=bool(running.shard or op))
+        status = delivery.finish(report, partial=bool(running.shard or op))
     raise typer.Exit(status if report.runs else 0)
