@@ -1,0 +1,1 @@
+"""Mending a wrong export."""

@@ -1,0 +1,20 @@
+"""Ops that ONNX lacks or gets wrong, written again in PyTorch ops that export well.
+
+A formulation never calls its own op, and never branches on a size that may be dynamic. Importing
+a family's module registers its formulations.
+"""
+
+from opcheck.fixes.formulations import (  # noqa: F401
+    division,
+    elementary,
+    ordering,
+    pooling,
+    reductions,
+    scans,
+    scattering,
+    searching,
+    special,
+)
+from opcheck.fixes.formulations.registry import Formulation, formulations_for
+
+__all__ = ["Formulation", "formulations_for"]
