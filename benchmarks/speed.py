@@ -20,12 +20,13 @@ from torch.onnx.verification import verify_onnx_program
 
 import opcheck
 from benchmarks import pretrained
-from opcheck.checks.nodes.activations import Walker
-from opcheck.checks.nodes.observations import Ledger
-from opcheck.checks.nodes.runner import Bench
+from opcheck.checks.nodes.program import check_program
+from opcheck.checks.nodes.runner import NodeRunner
+from opcheck.checks.record import RunRecord
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.program import Program
-from opcheck.isolation.state import quiet
+from opcheck.isolation.quiet import quiet
+from opcheck.routes.dynamo import OnnxLowering
 from opcheck.runtimes.worker.client import Worker
 
 MODELS = ("resnet50", "bert", "gpt2", "whisper_tiny")
@@ -90,11 +91,9 @@ def nodes_of(name):
         with Worker("onnxruntime", {}) as worker, torch.no_grad():
             worker.describe()
             start = time.perf_counter()
-            graph, bench = (
-                Program(program.exported_program),
-                Bench(exporter, worker, opcheck.Options()),
-            )
-            Walker(graph, bench, Ledger(graph.sites, bench)).walk(args, "example")
+            options = opcheck.Options(probes=["example"])
+            runner = NodeRunner(OnnxLowering(exporter), worker, options)
+            check_program(Program(program.exported_program), args, runner, RunRecord(name, options))
             return time.perf_counter() - start
 
     with quiet(), torch.no_grad():

@@ -15,7 +15,7 @@ import opcheck
 from opcheck.batch.sweep.job import SampleModule
 from opcheck.batch.sweep.samples import samples_of
 from opcheck.fx.tensors import as_real, tensors_in
-from opcheck.isolation.state import quiet
+from opcheck.isolation.quiet import quiet
 from opcheck.results import rules
 
 

@@ -15,7 +15,7 @@ import torch
 
 import opcheck
 from benchmarks import architectures
-from opcheck.isolation.state import quiet
+from opcheck.isolation.quiet import quiet
 
 OPSETS = range(18, 24)
 

@@ -18,6 +18,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def reuse_the_stock_translations():
     """torch rebuilds its table of translations for every export, which is most of a small one."""
+    import torch
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     build = functools.cache(ONNXRegistry.from_torchlib)
@@ -31,4 +32,6 @@ def reuse_the_stock_translations():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", classmethod(copy_of_built))
+        # Checks export in a child, which would otherwise warm torch's caches up for each test.
+        torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False)
         yield

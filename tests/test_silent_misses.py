@@ -5,9 +5,10 @@ import torch
 from onnxscript import opset20 as op
 
 import opcheck
-from opcheck.checks.model.first_wrong_stage import Ladder
-from opcheck.judge.model import OutputJudge, Precision
-from opcheck.routes.candidates import ModelRunner
+from opcheck.checks.model.first_wrong_stage import StageSearch
+from opcheck.judge.model import OutputJudge
+from opcheck.judge.outcome import Differs
+from opcheck.routes.candidates import Host
 from tests.support import Function, aten, check, fails, randn
 
 WRONG_SIN = {aten.sin.default: lambda x: op.Cos(x)}
@@ -51,9 +52,9 @@ def test_a_mask_that_follows_the_dtype_is_not_taken_for_instability():
 
 
 def test_a_wrong_mask_value_is_a_difference():
-    judge = OutputJudge([torch.tensor([0.5, -1e9])], lambda output: Precision([]), list)
+    judge = OutputJudge([torch.tensor([0.5, -1e9])])
 
-    assert judge.judge([torch.tensor([0.5, -1e4])])
+    assert isinstance(judge.compare([torch.tensor([0.5, -1e4])]), Differs)
 
 
 def test_a_narrow_float_loosens_only_the_outputs_that_are_computed_in_it():
@@ -84,7 +85,7 @@ def unguarded(model, *args, **settings):
 
 
 def test_a_mismatch_outlives_an_error_in_the_search_for_its_stage(monkeypatch):
-    monkeypatch.delattr(Ladder, "_before_onnx")
+    monkeypatch.delattr(StageSearch, "_in_pytorch")
 
     report = unguarded(lambda x: off_in_export(x, 0.1), randn(4))
 
@@ -93,8 +94,8 @@ def test_a_mismatch_outlives_an_error_in_the_search_for_its_stage(monkeypatch):
     assert report.runs[0].errors
 
 
-def test_nodes_are_checked_even_if_the_model_cannot_be_saved(monkeypatch):
-    monkeypatch.delattr(ModelRunner, "save")
+def test_nodes_are_checked_even_if_the_model_cannot_be_read(monkeypatch):
+    monkeypatch.delattr(Host, "load")
 
     report = unguarded(torch.sin, randn(4), custom_translation_table=WRONG_SIN)
 
@@ -111,6 +112,7 @@ def test_a_module_that_runs_only_in_export_is_checked_against_its_program():
 
     assert report.ok
     assert "the module raises AssertionError" in report.runs[0].whole_model.message
+    assert "Capture was not checked" in str(report)
 
 
 def test_a_blob_that_cannot_be_compared_is_refused():

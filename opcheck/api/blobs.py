@@ -8,8 +8,8 @@ from opcheck.api.targets import Target
 from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.results import messages
-from opcheck.runtimes import registry as catalogue
-from opcheck.support.errors import InputError, root_cause
+from opcheck.runtimes import registry
+from opcheck.support.errors import InputError
 
 
 class CompileError(RuntimeError):
@@ -34,37 +34,27 @@ def compile_openvino(
 
     if not isinstance(program, torch.export.ExportedProgram):
         raise InputError(f"The program must be an ExportedProgram, not {type(program).__name__}.")
-    options = Options(runtime=catalogue.OPENVINO_FX, runtime_options=_as_text(compile_specs))
+    options = Options(runtime=registry.OPENVINO_FX, runtime_options=_as_text(compile_specs))
     return compile_target(Target(program), options)
 
 
 def compile_target(target: Target, options: Options) -> bytes:
     import torch
 
-    from opcheck.checks import blob
-    from opcheck.checks.nodes.runner import Outcome
-    from opcheck.exporter.steps import split_arguments
-    from opcheck.isolation import state as isolation
+    from opcheck.api.blob_check import arguments_for, verified_blob
+    from opcheck.api.checking import check_target
+    from opcheck.isolation.apart import run_apart
 
-    catalogue.require_known(options.runtime)
-    model, module = target.model, None
-    with isolation.random_state_kept(), isolation.quiet(), torch.no_grad():
-        if isinstance(model, torch.export.ExportedProgram):
-            exported, arguments = model, blob.arguments_for(model)
-        else:
-            module = model
-            arguments = split_arguments(target.args, target.export_kwargs.get("kwargs"))
-            try:
-                exported = torch.export.export(model, *arguments)
-            except Exception as error:
-                raise InputError(f"torch.export cannot capture it: {root_cause(error)}") from error
-        outcome = blob.verified_blob(exported, module, arguments, options)
-    if not isinstance(outcome, Outcome):
+    registry.require_known(options.runtime)
+    outcome = run_apart(verified_blob, target, options)
+    if isinstance(outcome, bytes):
         return outcome
 
-    from opcheck.api.checking import check_target
-
-    static = replace(target, args=arguments[0], export_kwargs={"kwargs": arguments[1]})
+    if isinstance(target.model, torch.export.ExportedProgram):
+        args, kwargs = arguments_for(target.model)
+    else:
+        args, kwargs = target.args, target.export_kwargs.get("kwargs")
+    static = replace(target, args=args, export_kwargs={"kwargs": kwargs})
     report = check_target(static, replace(options, probes=("example", "materialized")))
     detail = f" {messages.describe_mismatch(outcome.mismatch)}" if outcome.mismatch else ""
     failing = dict.fromkeys(str(r.op) for r in report.runs[0].nodes if r.verdict == "fail")

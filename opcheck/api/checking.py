@@ -1,11 +1,13 @@
 """The ways in from Python. Torch is imported on first use, since that takes seconds."""
 
 import contextlib
+import functools
 import inspect
 import io
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,12 @@ from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
-from opcheck.report import Report, joined
+from opcheck.report import Report
+from opcheck.results import rules
 from opcheck.runtimes.registry import OPENVINO_FX
+from opcheck.support.clashes import require_apart
 from opcheck.support.errors import InputError, unknown
+from opcheck.support.progress import OnProgress
 
 
 def export(
@@ -72,43 +77,44 @@ def check_with_settings(target: Target, options: Options | None, own: project.Se
 
 
 def check_target(target: Target, *each_runtime: Options) -> Report:
-    """Export once, and check with each of the options."""
-    import torch
-
-    from opcheck.checks.session import Session
-    from opcheck.exporter.kernel_cache import forget_recurrent_kernels
-    from opcheck.fx import tensors
-    from opcheck.isolation import state as isolation
+    """Export once, apart from this process, and check with each of the options."""
+    from opcheck.api.session import own_error_report
+    from opcheck.isolation.apart import run_apart
+    from opcheck.isolation.helper import NotPortable
     from opcheck.reporting.progress_bar import progress_bar
 
-    model, settings, outcome = target.model, dict(target.export_kwargs), None
-    args = tuple(target.args) if isinstance(target.args, list) else target.args
-    _require_usable(model, args, settings)
-    if isinstance(model, torch.onnx.ONNXProgram):
-        outcome, model = model, model.exported_program
-        settings = {"opset_version": outcome.model.opset_imports.get(""), **settings, "f": None}
+    target = _completed(_usable(target))
+    with listeners.checking(), progress_bar() as progress:
+        try:
+            with contextlib.suppress(NotPortable):
+                work = _export_and_check, target, each_runtime
+                report: Report = run_apart(*work, progress=progress, same_thread=True)
+                return report
+            return _export_and_check(target, each_runtime, progress)
+        except InputError:
+            raise
+        except Exception as error:
+            return own_error_report(target, each_runtime, error)
 
-    if not tensors.has_data([*model.parameters(), *model.buffers()]):
-        # The optimizer reads weights, and there is no model to ship anyway.
-        settings.setdefault("optimize", False)
 
-    name = target.name or _name(model, settings)
-    with listeners.checking(), contextlib.ExitStack() as stack:
-        sessions = [
-            stack.enter_context(Session(model, options, name, target.origin))
-            for options in each_runtime
-        ]
-        progress = stack.enter_context(progress_bar())
-        if outcome is None and any(options.runtime != OPENVINO_FX for options in each_runtime):
-            progress("Exporting", 0, None)
-            forget_recurrent_kernels()
-            with isolation.quiet(), isolation.random_state_kept():
-                outcome = _outcome_of(torch.onnx.export, model, args, settings)
-        reports = []
-        for session in sessions:
-            with contextlib.closing(session):
-                reports.append(session.examine(args, settings, outcome, progress))
-    return joined(reports)
+def _export_and_check(
+    target: Target, each_runtime: Sequence[Options], progress: OnProgress
+) -> Report:
+    import torch
+
+    from opcheck.api.session import export_and_check
+    from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+
+    def export() -> Any:
+        progress("Exporting", 0, None)
+        forget_recurrent_kernels()
+        settings = {**target.export_kwargs, "verbose": False}
+        return torch.onnx.export(target.model, target.args, **settings)
+
+    is_exported = isinstance(target.model, torch.onnx.ONNXProgram)
+    needs_onnx = any(options.runtime != OPENVINO_FX for options in each_runtime)
+    chosen = export if needs_onnx and not is_exported else None
+    return export_and_check(target, each_runtime, chosen, progress)[1]
 
 
 def checked_export(
@@ -122,20 +128,24 @@ def checked_export(
     """What the export returned or raised, with ``diagnostics`` on it, and the report."""
     import torch
 
-    from opcheck.checks.session import Session, unchecked_torchscript
+    from opcheck.api.session import export_and_check
+    from opcheck.checks.record import RunRecord
+    from opcheck.judge.outcome import Inconclusive
     from opcheck.reporting.progress_bar import progress_bar
 
-    if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
-        with listeners.checking(), Session(model, options, _name(model, settings)) as session:
-            outcome = _outcome_of(run_export, model, args, settings)
+    require_apart([options.log], models=[settings.get("f")])
+    target = _completed(Target(model, args, settings))
+    export = functools.partial(run_export, model, args, **settings)
+    with listeners.checking():
+        if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
             with progress_bar() as progress:
-                report = session.examine(args, settings, outcome, progress)
-    else:
-        text = "opcheck does not check a TorchScript export (dynamo=False). Use dynamo=True."
-        warnings.warn(text, stacklevel=3)
-        with listeners.checking():
-            outcome = run_export(model, args, **settings)
-        report = unchecked_torchscript(model, options, _name(model, settings))
+                outcome, report = export_and_check(target, [options], export, progress)
+        else:
+            text = "opcheck does not check a TorchScript export (dynamo=False). Use dynamo=True."
+            warnings.warn(text, stacklevel=3)
+            outcome, record = export(), RunRecord(str(target.name), options, target.origin)
+            record.bypass_model(Inconclusive(rules.TORCHSCRIPT))
+            report = record.report()
     report = suppressed(report, own)
     for listener in listeners.listeners:
         listener(report)
@@ -179,16 +189,34 @@ def require_good_input(report: Report) -> Report:
     return report
 
 
-def _outcome_of(export: Callable[..., Any], model: Any, args: Any, settings: dict[str, Any]) -> Any:
-    try:
-        return export(model, args, **settings)
-    except Exception as error:
-        return error
+def _completed(target: Target) -> Target:
+    """With its name and its origin, which may be a line of the caller's."""
+    from opcheck.fx.source import origin_of
+
+    model, file = (
+        getattr(target.model, "exported_program", target.model),
+        target.export_kwargs.get("f"),
+    )
+    is_path = isinstance(file, str | os.PathLike)
+    name = target.name or (Path(os.fsdecode(file)).stem if is_path else type(model).__name__)
+    return replace(target, name=name, origin=origin_of(model, target.origin))
 
 
-def _name(model: Any, settings: dict[str, Any]) -> str:
-    file = settings.get("f")
-    return Path(file).stem if isinstance(file, str | os.PathLike) else type(model).__name__
+def _usable(target: Target) -> Target:
+    import torch
+
+    from opcheck.fx import tensors
+
+    model, settings = target.model, dict(target.export_kwargs)
+    args = tuple(target.args) if isinstance(target.args, list) else target.args
+    _require_usable(model, args, settings)
+    if isinstance(model, torch.onnx.ONNXProgram):
+        settings = {"opset_version": model.model.opset_imports.get(""), **settings, "f": None}
+        model = model.exported_program
+    if not tensors.has_data([*model.parameters(), *model.buffers()]):
+        # The optimizer reads weights, and there is no model to ship anyway.
+        settings.setdefault("optimize", False)
+    return replace(target, args=args, export_kwargs=settings)
 
 
 def _with_diagnostics(outcome: Any, report: Report | None) -> Any:

@@ -123,7 +123,7 @@ def _load_program(path: Path) -> Target:
         raise InputError(f"{path} is corrupt, or was not written by torch.export.save.")
     import torch
 
-    from opcheck.isolation.state import quiet
+    from opcheck.isolation.quiet import quiet
 
     try:
         with quiet():

@@ -1,157 +1,179 @@
-"""Whole-model inputs for each probe, with the original model's outputs on them."""
+"""Whole-model inputs for each probe, with the reference's outputs on them."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from opcheck.checks.oracle import Reference
+from opcheck.checks.module_runs import Rejected
+from opcheck.checks.oracle import Oracle
 from opcheck.config.options import Options
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.isolation.link import Died
 from opcheck.probes import crash_guard, edge
-from opcheck.probes.materialized import Materializer, is_foreign
+from opcheck.probes.materialized import Materializer
+from opcheck.probes.other_values import other_values
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.symbols import Sizes
-from opcheck.support.errors import InputError, root_cause
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
+from opcheck.support.errors import InputError
 
 _MOST_EDGE_DRAWS = 12
 _MOST_NODES_FOR_MANY_DRAWS = 50
 
 
 @dataclass(frozen=True)
-class InputSet:
+class Case:
+    """One set of inputs, as leaves, and the right outputs."""
+
     probe: str
     inputs: Sequence[Any]
     expected: Sequence[Any]
     trigger: str = ""
     may_overflow: bool = False
-    splits_repeat: bool = False
-    """Whether two inputs differ that are one tensor in the example."""
+    chosen: bool = False
+    """Whether these are the user's own inputs."""
+    hint: str = ""
+    """What explains a fault of capture that this case shows."""
+    sizes: Sizes | None = None
 
 
-class InputSets:
+class Cases:
+    """Makes the cases. Made-up inputs that the reference rejects are left out."""
+
     def __init__(
-        self, reference: Reference, program: Program, axes: DynamicAxes, options: Options
+        self, oracle: Oracle, program: Program, axes: DynamicAxes, options: Options
     ) -> None:
-        self._reference = reference
+        self._oracle = oracle
         self._program = program
         self._axes = axes
         self._options = options
+        self._limits = options.timeout * TIMES_NODE_TIMEOUT, options.memory_limit_gb
         self._materializer = Materializer(options.seed, options.domains)
-        self.accepted: dict[str, list[Sizes]] = {"shapes": [], "edge": []}
-        """By probe, the other sizes that the model has accepted so far."""
-
-    def example(self) -> InputSet:
-        real = functools.partial(
-            self._real, "example", self._reference.example, "The example inputs"
+        self._has_foreign_ops = not all(
+            self._materializer.knows_domain(site.call) for site in program.sites
         )
-        try:
-            return real()
-        except InputError as error:
-            # Some modules run only while they are exported. Their program still has an answer.
-            self._reference.give_up_module(f"the module raises {root_cause(error)}")
-            with contextlib.suppress(InputError):
-                return real()
-            raise
+        self.caveats: list[str] = []
 
-    def user(self) -> Iterator[InputSet]:
+    def example(self) -> Case:
+        oracle = self._oracle
+        expected = _insisting(oracle.run_example, "The example inputs")
+        return Case("example", oracle.example, expected, chosen=True)
+
+    def user(self) -> Iterator[Case]:
         for number, given in enumerate(self._options.inputs):
             try:
-                inputs = self._reference.leaves_of(given)
+                inputs = self._oracle.leaves_of(given)
             except InputError as error:
                 raise InputError(f"Input set {number} does not fit the model: {error}.") from None
-            yield self._real("user", inputs, f"Input set {number}", f"input set {number}")
+            expected = _insisting(lambda: self._oracle.run(inputs), f"Input set {number}")  # noqa: B023
+            yield Case("user", inputs, expected, f"input set {number}", chosen=True)
 
-    def repeats_apart(self) -> Iterator[InputSet]:
+    def other_values(self) -> Iterator[Case]:
+        """An example of zeros, or one that gives only NaN, proves nothing."""
+        oracle, seed, gentle = self._oracle, self._options.seed, self._has_foreign_ops
+        for number, inputs in enumerate(other_values(oracle.example, seed, gentle)):
+            with self._unless_rejected("other values"):
+                expected = oracle.run_other_values(seed, gentle, number, self._limits)
+                if not any(t.isnan().any() for t in tensors.tensors_in(expected)):
+                    yield Case("example", inputs, expected, "with other values")
+                    return
+
+    def repeats_apart(self) -> Iterator[Case]:
         """Where the example passes one tensor twice, the export reads only one of the two."""
-        example, names = self._reference.example, [node.name for node in self._program.inputs]
+        example, names = self._oracle.example, [node.name for node in self._program.inputs]
+        hint = "The example passes one tensor twice, so the graph reads only one of them."
         first: dict[int, int] = {}
         self._materializer.reseed("repeats")
         for leaf, value in enumerate(example):
             twin = first.setdefault(id(value), leaf)
             if isinstance(value, torch.Tensor) and twin != leaf:
-                inputs = [*example[:leaf], _other_values(value), *example[leaf + 1 :]]
-                if (expected := self._rehearsed_outputs(inputs)) is not None:
-                    trigger = f"different values for {names[twin]} and {names[leaf]}"
-                    yield InputSet("example", inputs, expected, trigger, splits_repeat=True)
+                inputs = [*example[:leaf], _another(value), *example[leaf + 1 :]]
+                trigger = f"different values for {names[twin]} and {names[leaf]}"
+                yield from self._if_accepted("example", inputs, trigger, hint=hint)
 
-    def shapes(self) -> Iterator[InputSet]:
-        yield from self._resized("shapes", self._axes.other_sizes())
+    def at_sizes(self, probe: str, sizes: Sizes) -> Iterator[Case]:
+        """One case, or none if the reference rejects these sizes."""
+        trigger = self._axes.describe(sizes)
+        self._materializer.reseed(trigger)
+        inputs = self._axes.resize(self._oracle.example, sizes)
+        return self._if_accepted(probe, inputs, trigger, sizes=sizes)
 
-    def edge(self) -> Iterator[InputSet]:
-        example = self._reference.example
+    def resized(self, probe: str, aims: list[list[Sizes]]) -> list[Case]:
+        """From each list, the first sizes that the reference accepts."""
+        found: list[Case] = []
+        for candidates in aims:
+            for sizes in candidates:
+                if any(case.sizes == sizes for case in found):
+                    break
+                if case := next(self.at_sizes(probe, sizes), None):
+                    found.append(case)
+                    break
+        if probe == "shapes" and any(aims) and not found:
+            self.caveats.append("The model rejects every other size that was tried.")
+        return found
+
+    def edge_values(self) -> Iterator[Case]:
+        example = self._oracle.example
         free = [i for i, node in enumerate(self._program.inputs) if node.users]
         few_nodes = len(self._program.sites) <= _MOST_NODES_FOR_MANY_DRAWS
         draws = edge.draws_for(example, _MOST_EDGE_DRAWS if few_nodes else 1)
+        for kind in edge.edge_classes() if not self._has_foreign_ops else ():
+            for draw in range(draws if kind.applies_to([example[i] for i in free]) else 0):
+                self._materializer.reseed(kind.name, draw)
+                inputs = kind.overwrite(example, free, draw)
+                for case in self._if_accepted(
+                    "edge", inputs, kind.name, may_overflow=kind.may_overflow
+                ):
+                    finite = all(t.isfinite().all() for t in tensors.tensors_in(case.expected))
+                    if finite or not kind.may_overflow:
+                        yield case
 
-        def overwritten(kind: edge.EdgeClass, draw: int) -> list[Any]:
-            self._materializer.reseed(kind.name, draw)
-            return kind.overwrite(example, free, draw)
+    def _if_accepted(
+        self, probe: str, inputs: list[Any], trigger: str, **fields: Any
+    ) -> Iterator[Case]:
+        expected = None
+        with self._unless_rejected("" if probe == "edge" else trigger):
+            seconds = self._options.timeout if probe == "edge" else self._limits[0]
+            expected = self._oracle.run(inputs, (seconds, self._limits[1]))
+        if expected is not None and (probe != "edge" or self._graph_survives(inputs)):
+            yield Case(probe, inputs, expected, trigger, **fields)
 
-        kinds = [kind for kind in edge.EDGE_CLASSES if kind.applies_to([example[i] for i in free])]
-        plan = [(kind, draw) for kind in kinds for draw in range(draws)]
-        survived = self._survivors([functools.partial(overwritten, *step) for step in plan])
-        for (kind, draw), alive in zip(plan, survived, strict=True):
-            inputs = overwritten(kind, draw)
-            expected = self._accepted_outputs(inputs) if alive else None
-            if expected is not None and (not kind.may_overflow or _all_finite(expected)):
-                yield InputSet("edge", inputs, expected, kind.name, kind.may_overflow)
-        yield from self._resized("edge", self._axes.empty_sizes())
+    def _graph_survives(self, inputs: list[Any]) -> bool:
+        """A mismatch would have the decomposed graph run on these inputs too."""
 
-    def _real(self, probe: str, inputs: Sequence[Any], name: str, trigger: str = "") -> InputSet:
+        def rehearse() -> None:
+            with contextlib.suppress(Exception):
+                self._program.run(inputs)
+
+        is_risky = any(map(tensors.is_integer, inputs))
+        return not is_risky or crash_guard.survivors([rehearse], *self._limits)[0]
+
+    @contextlib.contextmanager
+    def _unless_rejected(self, what: str) -> Iterator[None]:
+        """Only the reference's own exception means that the inputs are not for it."""
         try:
-            return InputSet(probe, inputs, self._reference.run_real(inputs), trigger)
-        except Exception as error:
-            raise InputError(f"{name}: the model itself raises {root_cause(error)}") from error
-
-    def _resized(self, probe: str, aims: list[list[Sizes]]) -> Iterator[InputSet]:
-        for candidates in aims:
-            for sizes in candidates:
-                if sizes in self.accepted[probe]:
-                    break
-                self._materializer.reseed(self._axes.describe(sizes))
-                inputs = self._axes.resize(self._reference.example, sizes)
-                if (expected := self._rehearsed_outputs(inputs, probe == "edge")) is not None:
-                    self.accepted[probe].append(sizes)
-                    yield InputSet(probe, inputs, expected, self._axes.describe(sizes))
-                    break
-
-    def _rehearsed_outputs(self, inputs: list[Any], risky: bool = False) -> list[Any] | None:
-        """Somebody else's op may crash on inputs that nobody chose, and a loop may never end."""
-        risky = risky or any(is_foreign(site.call) for site in self._program.sites)
-        if risky and not self._survivors([inputs.copy])[0]:
-            return None
-        return self._accepted_outputs(inputs)
-
-    def _accepted_outputs(self, inputs: Sequence[Any]) -> list[Any] | None:
-        try:
-            return self._reference.run(inputs)
-        except Exception:
-            return None
-
-    def _survivors(self, makers: Sequence[Any]) -> list[bool]:
-        def rehearse(make: Any) -> None:
-            inputs = make()
-            self._reference.run(inputs)
-            # A mismatch would have the decomposed graph run on these inputs too.
-            if any(map(tensors.is_integer, inputs)):
-                with contextlib.suppress(Exception):
-                    self._program.run(inputs)
-
-        trials = [functools.partial(rehearse, make) for make in makers]
-        return crash_guard.survivors(trials, self._options.timeout, self._options.memory_limit_gb)
+            yield
+        except Rejected:
+            pass
+        except (Died, MemoryError) as error:
+            if what:
+                cause = str(error) or "it ran out of memory"
+                self.caveats.append(f"PyTorch gave no answer with {what}: {cause}.")
 
 
-def _other_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Near the old ones or among them, so that they stay valid as token ids, masks and so on."""
+def _insisting(run: Callable[[], list[Any]], name: str) -> list[Any]:
+    try:
+        return run()
+    except Rejected as error:
+        raise InputError(f"{name}: the model itself raises {error.text}") from None
+
+
+def _another(tensor: torch.Tensor) -> torch.Tensor:
+    """Near the old values or among them, so that they stay valid as token ids, masks and so on."""
     if tensors.is_inexact(tensor):
         return tensor * (1 - torch.rand(tensor.shape) / 2).to(tensor)
     return tensor.roll(1)
-
-
-def _all_finite(outputs: Sequence[Any]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors.tensors_in(list(outputs)))

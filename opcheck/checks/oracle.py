@@ -1,59 +1,60 @@
-"""The original model, run without leaving a trace on it."""
+"""What is right: the user's module, or an exported program where there is none."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+from opcheck.checks.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
 from opcheck.exporter.steps import Arguments, split_arguments
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
-from opcheck.isolation.borrowing import Convert, borrowed
-from opcheck.judge import float64
-from opcheck.support.errors import InputError
+from opcheck.fx.trace import Trace
+from opcheck.isolation.forking import isolated
+from opcheck.isolation.snapshot import Copies, Pristine, Request
+from opcheck.judge.rounding import DISTURBED_RUNS, graph_noise
+from opcheck.probes.other_values import other_values
+from opcheck.support.errors import InputError, root_cause
+
+Limits = tuple[float, float] | None
+"""Seconds and gigabytes, for inputs that nobody chose."""
 
 
-class Reference:
-    """Takes the leaves of the arguments, and gives the outputs that the ONNX model should."""
+class Oracle:
+    """Takes the leaves of the arguments, and gives the outputs that the file should.
 
-    def __init__(self, model: Any, arguments: Arguments, decomposed: Program) -> None:
-        self.model = model
+    Every run starts from the same state. It raises ``Rejected`` if the reference does, and
+    ``Died`` if that crashes or passes its limits.
+    """
+
+    def __init__(self, arguments: Arguments) -> None:
         self.example, self._structure = pytree.tree_flatten(arguments)
         self._keywords = list(arguments[1])
-        self._decomposed = decomposed
-        self.why_no_module = "the module is not kept"
 
-    @property
-    def is_module(self) -> bool:
-        """A saved program does not keep its module, and so is its own reference."""
-        return isinstance(self.model, torch.nn.Module)
+    def run(self, inputs: Sequence[Any], limits: Limits = None) -> list[Any]:
+        raise NotImplementedError
 
-    def give_up_module(self, why: str) -> None:
-        if self.is_module:
-            self.model, self.why_no_module = self._decomposed.exported, why
+    def run_example(self) -> list[Any]:
+        return self.run(self.example)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        if not self.is_module:
-            return self._program.run(_copies(inputs, torch.Tensor.cpu))
-        return self._run_module(inputs, torch.Tensor.cpu)
+    def run_other_values(self, seed: int, gentle: bool, number: int, limits: Limits) -> list[Any]:
+        candidates = other_values(self.example, seed, gentle)
+        return self.run(next(itertools.islice(candidates, number, None)), limits)
 
-    def run_real(self, inputs: Sequence[Any]) -> list[Any]:
-        """For the user's own inputs, which are safe on a GPU if the model runs only there."""
-        try:
-            return self.run(inputs)
-        except Exception:
-            if not self.is_module or all(t.is_cpu for t in tensors.tensors_in(inputs)):
-                raise
-            return self._run_module(inputs, lambda tensor: tensor)
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Any]:
+        """A run with other random numbers."""
+        raise NotImplementedError
 
-    def run_in_double(self, inputs: Sequence[Any]) -> list[Any]:
-        if not self.is_module:
-            return self._program.run(inputs, float64.evaluate_in_double)
-        return self._run_module(inputs, lambda t: tensors.cast(t.cpu(), float64.TO_DOUBLE))
+    def noise(self, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """The outputs of runs that round in other ways."""
+        raise NotImplementedError
+
+    def trace(self, inputs: Sequence[Any], empty: Trace) -> Trace:
+        raise NotImplementedError
 
     def arguments(self, inputs: Sequence[Any]) -> Arguments:
         arguments: Arguments = pytree.tree_unflatten(inputs, self._structure)
@@ -73,37 +74,101 @@ class Reference:
             )
         return leaves
 
+
+class ModuleOracle(Oracle):
+    """The user's module, run on a fresh copy each time."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        arguments: Arguments,
+        pristine: Pristine | None = None,
+        select: Callable[[Sequence[Any]], list[Any]] = tensors.tensors_in,
+    ) -> None:
+        """``select`` picks the file's outputs from the leaves that the module returns."""
+        super().__init__(arguments)
+        self.model = model
+        self.select = select
+        self._pristine = pristine or Copies(ModuleRunner(model, arguments))
+        self._conditions = Conditions.FROZEN
+
+    @staticmethod
+    def first_requests(seed: int) -> list[Request]:
+        """What every check asks for, and a snapshot can work on while the export runs."""
+        return [
+            (ModuleRunner.first_calls, Conditions.FROZEN),
+            (ModuleRunner.on_other_values, Conditions.FROZEN, seed, False, 0),
+        ]
+
     @cached_property
-    def _program(self) -> Program:
-        given = self.model is self._decomposed.exported
-        return self._decomposed if given else Program(self.model)
+    def first_calls(self) -> FirstCalls:
+        """Also finds the conditions under which the module runs."""
+        errors = []
+        on_cpu = all(
+            t.is_cpu for t in (*tensors.tensors_in(self.example), *self.model.parameters())
+        )
+        for self._conditions in list(Conditions)[: 2 if on_cpu else None]:
+            try:
+                calls: FirstCalls = self.call(ModuleRunner.first_calls)
+            except Rejected as error:
+                errors.append(error)
+            else:
+                return calls
+        raise errors[-1]
 
-    def _run_module(self, inputs: Sequence[Any], convert: Convert) -> list[Any]:
-        args, kwargs = self.arguments(_copies(inputs, convert))
-        written = self._decomposed.exported.graph_signature.parameters_to_mutate
-        forget_recurrent_kernels()
-        with borrowed(self.model, convert, copy_parameters=bool(written)), _no_fast_path():
-            returned = tensors.leaves(self.model(*args, **kwargs))
-        return self._decomposed.onnx_outputs(returned)
+    def call(self, *request: Any, limits: Limits = None) -> Any:
+        """Call a method of ``ModuleRunner``."""
+        return self._pristine.call(request[0], self._conditions, *request[1:], limits=limits)
+
+    def run(self, inputs: Sequence[Any], limits: Limits = None) -> list[Any]:
+        if limits and self._conditions == Conditions.ON_ITS_DEVICE:
+            raise Rejected("a bad made-up index would poison the GPU's context")
+        return self.select(self.call(ModuleRunner.run, inputs, limits=limits))
+
+    def run_example(self) -> list[Any]:
+        return self.select(self.first_calls.outputs)
+
+    def run_other_values(self, seed: int, gentle: bool, number: int, limits: Limits) -> list[Any]:
+        request = (ModuleRunner.on_other_values, seed, gentle, number)
+        return self.select(self.call(*request, limits=limits))
+
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Any]:
+        return self.select(self.call(ModuleRunner.seeded, inputs, seed))
+
+    def noise(self, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        for number in range(DISTURBED_RUNS):
+            with contextlib.suppress(Rejected):
+                yield self.select(self.call(ModuleRunner.disturbed, inputs, number))
+
+    def trace(self, inputs: Sequence[Any], empty: Trace) -> Trace:
+        filled: Trace = self.call(ModuleRunner.traced, inputs, empty)
+        return filled
 
 
-def try_module(model: torch.nn.Module, arguments: Arguments) -> None:
-    """Raises whatever the module raises on these arguments."""
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), arguments)
-    with borrowed(model, lambda tensor: tensor, copy_parameters=True):
-        model(*args, **kwargs)
+class ProgramOracle(Oracle):
+    """A graph as its own reference, which cannot show a fault of capture."""
 
+    def __init__(self, program: Program, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        self._program = program
 
-def _copies(inputs: Sequence[Any], convert: Convert) -> list[Any]:
-    return [convert(v.detach()).clone() if isinstance(v, torch.Tensor) else v for v in inputs]
+    def run(self, inputs: Sequence[Any], limits: Limits = None) -> list[Any]:
+        def run() -> list[Any]:
+            copies = [v.detach().cpu().clone() if torch.is_tensor(v) else v for v in inputs]
+            try:
+                with torch.no_grad():
+                    return self._program.run(copies)
+            except Exception as error:
+                raise Rejected(root_cause(error)) from None
 
+        return isolated(run, *limits) if limits else run()
 
-@contextlib.contextmanager
-def _no_fast_path() -> Iterator[None]:
-    """Without gradients, torch's transformer takes a path that zeroes the padded positions."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Any]:
+        return self.run(inputs)
+
+    def noise(self, inputs: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        return graph_noise(lambda evaluate: self._program.run(inputs, evaluate), self.run(inputs))
+
+    def trace(self, inputs: Sequence[Any], empty: Trace) -> Trace:
+        self._program.run(inputs, empty.evaluate)
+        return empty

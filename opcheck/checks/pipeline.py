@@ -1,253 +1,258 @@
-"""All checks of one export on one runtime, in order."""
+"""All checks of one graph on one runtime, in order."""
 
 import itertools
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
-import torch
-from msgspec.structs import replace
-
-from opcheck.checks.cases import InputSets
-from opcheck.checks.findings import Findings
-from opcheck.checks.model.compare import WholeModel
-from opcheck.checks.model.first_wrong_stage import Ladder
-from opcheck.checks.nodes.activations import Walker
-from opcheck.checks.nodes.observations import Ledger
-from opcheck.checks.nodes.runner import Bench
+from opcheck.checks.cases import Case, Cases
+from opcheck.checks.failure import Failure, party_of
+from opcheck.checks.model import pitfalls
+from opcheck.checks.model.whole_model import WholeModel
+from opcheck.checks.module_runs import Rejected
+from opcheck.checks.nodes.activations import walk
+from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.nodes.verdicts import Verdicts
-from opcheck.checks.oracle import Reference
-from opcheck.config.options import Options
-from opcheck.exporter.declared_dims import declared_dims
-from opcheck.exporter.steps import split_arguments
+from opcheck.checks.oracle import ModuleOracle, Oracle, ProgramOracle
+from opcheck.checks.record import RunRecord
 from opcheck.fx import source, tensors
 from opcheck.fx.describe import describe_program
 from opcheck.fx.program import Program
+from opcheck.isolation.snapshot import Pristine
+from opcheck.judge import op_traits
+from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.symbols import Sizes
-from opcheck.reporting.progress_bar import OnProgress
-from opcheck.repro.writer import Reproducer
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Result, Verdict
-from opcheck.routes import failed_export
-from opcheck.routes.candidates import ModelRunner, SavedModel
+from opcheck.routes.route import ExportFailure, Route
 from opcheck.routes.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
-from opcheck.support.errors import InputError, root_cause
+from opcheck.support.progress import OnProgress, no_progress
 
 
-def inspect_export(
+@dataclass
+class Checked:
+    """What a check leaves for reproductions and mending. Its results are in the record."""
+
+    subject: Subject
+    route: Route | None = None
+    """None if there is no graph."""
+    nodes: Examination | None = None
+    axes: DynamicAxes | None = None
+    failures: list[Failure] = field(default_factory=list)
+    """Those of each failing node, then those of the whole model."""
+
+
+def check_export(
     subject: Subject,
-    options: Options,
-    workers: tuple[Worker, Worker],
-    progress: OnProgress,
-    found: Findings,
-) -> None:
-    """``workers`` are one for the nodes and one for the whole model, and may be the same."""
-    reproducer = Reproducer(subject, options, workers[0], found)
-    failure = None
-    if options.runtime == OPENVINO_FX:
-        failure, decomposed = failed_export.capture_without_onnx(subject)
-    elif isinstance(subject.exported, torch.onnx.ONNXProgram):
-        decomposed = subject.exported.exported_program
-    else:
-        failure, decomposed = failed_export.explain(subject)
-    if decomposed is None:
-        assert failure is not None
-        found.results.append(_failed_export(reproducer.for_export(failure), subject))
-        return
-    with torch.no_grad():
-        _Inspection(subject, Program(decomposed), options, workers, progress, found).run(
-            failure, reproducer
-        )
+    route: Route,
+    worker: Worker,
+    record: RunRecord,
+    progress: OnProgress = no_progress,
+    pristine: Pristine | None = None,
+    *,
+    made_up_inputs: bool = True,
+) -> Checked:
+    """Run this under ``torch.no_grad()``, apart from the user's process.
+
+    The nodes come first, since the export may still be running. ``pristine`` holds the module as
+    it was before the export.
+    """
+    return _Pipeline(subject, route, worker, record, progress, made_up_inputs).run(pristine)
 
 
-def _failed_export(finding: Finding, subject: Subject) -> Result:
-    location = next(iter(finding.suspect_locations), subject.origin)
-    return messages.failed([finding], "model", location=location)
-
-
-class _Inspection:
+class _Pipeline:
     def __init__(
         self,
         subject: Subject,
-        program: Program,
-        options: Options,
-        workers: tuple[Worker, Worker],
+        route: Route,
+        worker: Worker,
+        record: RunRecord,
         progress: OnProgress,
-        found: Findings,
+        made_up_inputs: bool,
     ) -> None:
         self._subject = subject
-        self._program = program
-        self._options = options
+        self._route = route
+        self._record = record
         self._progress = progress
-        self._found = found
-        self._model_worker = workers[1]
-        self._bench = Bench(subject.exporter, workers[0], options)
-        self._shipped = getattr(subject.exported, "model", None) if self._bench.takes_onnx else None
-        self._ledger = Ledger(program.sites, self._bench)
-        self._walker = Walker(program, self._bench, self._ledger)
+        self._made_up_inputs = made_up_inputs
+        self._program = route.program
+        self._probes = record.options.probes
+        self._nodes = Examination(self._program, NodeRunner(route, worker, record.options), record)
+        self._axes = DynamicAxes(self._program, subject.declared_dims)
+        self._module_error = ""
 
-        arguments, declared = self._arguments()
-        self._axes = DynamicAxes(program, declared)
-        self._reference = None
-        if arguments is not None and program.has_weights and tensors.has_data(arguments):
-            # An edge program can be run only as plain aten.
-            saved_for_fx = not self._bench.takes_onnx and not isinstance(
-                subject.model, torch.nn.Module
-            )
-            model = program.exported if saved_for_fx else subject.model
-            self._reference = Reference(model, arguments, program)
+    def run(self, pristine: Pristine | None) -> Checked:
+        record, nodes = self._record, self._nodes
+        record.graph = describe_program(self._program)
+        self._progress("Translating nodes", 0, None)
+        nodes.find_untranslatable()
 
-    def run(self, failure: Finding | None, reproducer: Reproducer) -> None:
-        subject, program, ledger, found = self._subject, self._program, self._ledger, self._found
-        found.graph = describe_program(program)
-        ladder = own_error = None
-        try:
-            ladder = self._start_ladder()
-        except Exception as error:
-            own_error = self._own_error(error)
-        self._walker.find_untranslatable()
-        whole_model = WholeModel(ladder, self._options.tolerance) if ladder else None
-        other_sizes = self._assumed_sizes()
-        if self._reference:
-            sets = InputSets(self._reference, program, self._axes, self._options)
-            other_sizes = sets.accepted
-            try:
-                self._check_activations(sets, whole_model)
-            except InputError as error:
-                found.input_error = str(error)
-            except Exception as error:
-                own_error = self._own_error(error)
-        made_up = self._check_made_up(other_sizes)
+        oracle, cases = None, None
+        sizes = self._assumed_sizes()
+        with record.guard("checking the nodes on real inputs"):
+            if oracle := self._oracle(pristine):
+                cases, sizes = self._walk_cases(oracle)
+        with record.guard("checking the nodes on made-up inputs"):
+            if self._made_up_inputs:
+                MadeUpProbes(nodes, self._axes, self._progress).run(*sizes)
 
-        ran = bool(whole_model and whole_model.ran_example)
-        verdict: Verdict = whole_model.result(None).verdict if whole_model else "bypass"
+        model, failure = None, None
+        with record.guard("waiting for the export"):
+            shipped = self._route.shipped()
+            failure = shipped if isinstance(shipped, ExportFailure) else None
+            if oracle and cases is not None and not failure:
+                model = WholeModel(self._route, oracle, nodes, record)
+        in_training = self._subject.is_module and self._subject.model.training
+        if model and oracle and cases:
+            with record.guard("checking the whole model"):
+                self._check_model(model, oracle, cases)
+
+        is_shipped = not (record.errors or record.input_error) or model or failure
         verdicts = Verdicts(
-            program, self._bench, ledger, subject.origin, self._shipped, ran, verdict
+            nodes,
+            record.origin,
+            self._route if is_shipped else None,
+            bool(model and model.ran_example),
+            model.verdict if model else "bypass",
+            in_training,
         )
-        verdicts.discount_unneeded_precision()
-        self._progress("Writing reproductions", 0, None)
-        reproducer.for_nodes(
-            self._bench, ledger, verdicts, made_up.materializer, self._axes.example
-        )
-        if whole_model and ladder:
-            reproducer.for_model(whole_model, ladder)
-            found.errors += whole_model.errors
-        found.errors += ledger.errors
-        found.results += [verdicts.result(site) for site in program.sites]
-        if failure and failure.stage == "optimizer" and not program.has_weights:
-            detail = "onnxscript's optimizer raises without them, unless optimize=False"
-            found.results.append(self._model_bypass(rules.NO_WEIGHTS, detail))
-        elif failure:
-            found.results.append(_failed_export(self._blame_nodes(failure, reproducer), subject))
-        elif own_error and not (whole_model and whole_model.findings):
-            found.results.append(self._model_bypass(rules.OWN_ERROR, own_error))
-        elif whole_model:
-            found.results.append(whole_model.result(subject.origin, self._axes.untried_bounds()))
-        else:
-            unprobed = (rules.NO_VALID_INPUTS, "the chosen probes have none for the whole model")
-            bypass = unprobed if self._reference else (rules.NO_WEIGHTS, "")
-            found.results.append(self._model_bypass(*bypass))
+        record.results += map(verdicts.result, self._program.sites)
+        failures = [each for site in self._program.sites for each in verdicts.failures(site)]
+        failures += self._conclude(model, oracle, failure, failures)
+        return Checked(self._subject, self._route, nodes, self._axes, failures)
 
-    def _own_error(self, error: Exception) -> str:
-        cause = root_cause(error)
-        self._found.errors.append(f"while checking the whole model: {cause}")
-        return cause
-
-    def _model_bypass(self, rule: rules.Rule, detail: str = "") -> Result:
-        return messages.bypassed(rule, "model", detail, location=self._subject.origin)
-
-    def _arguments(self) -> tuple[Any, Any]:
-        subject = self._subject
-        if isinstance(subject.model, torch.nn.Module):
-            arguments, dynamic_shapes = subject.exporter.arguments(subject.model, subject.args)
-            return arguments, declared_dims(subject.model, arguments, dynamic_shapes)
-        given = split_arguments(subject.args, subject.exporter.settings.get("kwargs"))
-        return (given if any(given) else subject.model.example_inputs), {}
-
-    def _start_ladder(self) -> Ladder | None:
-        """Also has the shipped model loaded while the nodes are checked."""
-        subject, options = self._subject, self._options
-        wanted = options.inputs or set(options.probes) - {"materialized"}
-        export_raised = self._shipped is None and self._bench.takes_onnx
-        if export_raised or self._reference is None or not wanted:
+    def _oracle(self, pristine: Pristine | None) -> Oracle | None:
+        subject, program = self._subject, self._program
+        arguments = subject.arguments
+        if arguments is None or not program.has_weights or not tensors.has_data(arguments):
             return None
-        runner = ModelRunner(self._model_worker, self._program, options.timeout)
-        if self._shipped is None:
-            saved = runner.save_fx(self._program.outputs)
-        elif subject.file:
-            saved = SavedModel(subject.file, self._shipped)
-        else:
-            saved = runner.save(self._shipped)
-        if self._model_worker is not self._bench.worker:
-            runner.load_in_background(saved)
-        return Ladder(
-            self._reference,
-            self._program,
-            self._found.runtime_settings,
-            subject.exporter,
-            saved,
-            runner,
-            self._walker,
-            self._ledger,
-            lambda: subject.exporter.capture(
-                subject.model, subject.args, for_onnx=self._bench.takes_onnx
-            ),
+        why = "the module is not kept"
+        if subject.is_module and self._made_up_inputs:
+            oracle = ModuleOracle(subject.model, arguments, pristine, program.onnx_outputs)
+            try:
+                oracle.run_example()
+            except Rejected as error:
+                # Some modules run only while they are exported. Their program still has an answer.
+                why, self._module_error = "the module raises", error.text
+                why += f" at {error.location}" if error.location else ""
+            else:
+                return oracle
+        elif subject.is_module:
+            why = "the module cannot be run apart from your process"
+        self._record.caveats.append(
+            f"Capture was not checked: the exported program is the reference, since {why}."
         )
+        # An edge program can be run only as plain aten.
+        is_given = not subject.is_module and self._record.options.runtime != OPENVINO_FX
+        return ProgramOracle(Program(subject.model) if is_given else program, arguments)
 
-    def _check_activations(self, sets: InputSets, whole_model: WholeModel | None) -> None:
-        probes = self._options.probes
-        real = [sets.example()] if "example" in probes else []
-        real += sets.user()
-        done, total = itertools.count(1), len(real) * len(self._program.sites)
+    def _walk_cases(self, oracle: Oracle) -> tuple[Iterable[Case], list[list[Sizes]]]:
+        """All cases for the whole model, and the other and empty sizes that it accepts."""
+        maker = Cases(oracle, self._program, self._axes, self._record.options)
+        chosen = [*([maker.example()] if "example" in self._probes else []), *maker.user()]
+        done, total = itertools.count(1), len(chosen) * len(self._program.sites)
+        for case in chosen:
+            walk(
+                self._nodes,
+                case.inputs,
+                case.probe,
+                case.trigger,
+                on_node=lambda: self._progress("Checking nodes", next(done), total),
+            )
+        if not self._made_up_inputs:
+            return chosen, [[], []]
 
-        def on_node() -> None:
-            self._progress("Checking nodes", next(done), total)
+        self._progress("Running the model on other inputs", 0, None)
+        others = [*maker.repeats_apart(), *maker.other_values()] * ("example" in self._probes)
+        resized = maker.resized("shapes", self._axes.other_sizes() * ("shapes" in self._probes))
+        emptied = maker.resized("edge", self._axes.empty_sizes() * ("edge" in self._probes))
+        self._record.caveats += maker.caveats
+        cases: Iterable[Case] = [*chosen, *others, *resized]
+        if "edge" in self._probes:
+            cases = itertools.chain(cases, maker.edge_values(), emptied)
+        return cases, [[case.sizes for case in each if case.sizes] for each in (resized, emptied)]
 
-        for case in real:
-            self._walker.walk(case.inputs, case.probe, case.trigger, on_node=on_node)
-        self._progress("Comparing the whole model", 0, None)
-        cases = itertools.chain(
-            real,
-            sets.repeats_apart() if "example" in probes else (),
-            sets.shapes() if "shapes" in probes else (),
-            sets.edge() if "edge" in probes else (),
-        )
-        if whole_model:
-            whole_model.check(cases)
-        else:
-            # The node probes still need to know which sizes the module accepts.
-            for _ in cases:
-                pass
-
-    def _assumed_sizes(self) -> dict[str, list[Sizes]]:
+    def _assumed_sizes(self) -> list[list[Sizes]]:
         """Without weights, there is no module to ask which sizes it accepts."""
-        aims = {"shapes": self._axes.other_sizes(), "edge": self._axes.empty_sizes()}
-        return {probe: [each[0] for each in lists if each] for probe, lists in aims.items()}
+        aims = self._axes.other_sizes(), self._axes.empty_sizes()
+        return [[candidates[0] for candidates in each if candidates] for each in aims]
 
-    def _check_made_up(self, other_sizes: dict[str, list[Sizes]]) -> MadeUpProbes:
-        made_up = MadeUpProbes(self._program, self._axes, self._bench, self._ledger, self._progress)
-        probes = self._options.probes
-        if "materialized" in probes:
-            made_up.materialized()
-        if "shapes" in probes:
-            made_up.shapes(other_sizes["shapes"])
-        if "edge" in probes:
-            made_up.edge(other_sizes["edge"], self._walker.constants)
-        return made_up
+    def _check_model(self, model: WholeModel, oracle: Oracle, cases: Iterable[Case]) -> None:
+        self._progress("Comparing the whole model", 0, None)
+        model.check(cases)
+        self._record.caveats += model.caveats()
+        if isinstance(oracle, ProgramOracle):
+            why = "the module raises" if self._module_error else "the module is not kept"
+            model.remarks[f"The exported program is the reference, since {why}"] = None
+        if untried := self._axes.untried_bounds():
+            remark = f"The export assumes {untried}. Larger sizes cost too much to try."
+            model.remarks = {remark: None, **model.remarks}
+        if isinstance(oracle, ModuleOracle):
+            is_wrong = any(each.finding.level == "error" for each in model.failures)
+            if in_training := pitfalls.training_mode(oracle, self._program, is_wrong):
+                model.failures = [in_training, *_not_caused_by_training(model.failures)]
+            else:
+                model.failures += pitfalls.module_pitfalls(oracle, self._route)
+        model.failures += pitfalls.missed_opset(self._route)
 
-    def _blame_nodes(self, failure: Finding, reproducer: Reproducer) -> Finding:
-        names = {r.node for r in self._found.results if r.rule_id == rules.UNTRANSLATABLE.id}
-        sites = [site for site in self._program.sites if site.name in names]
-        if not sites:
-            return reproducer.for_export(failure)
-        ops = ", ".join(dict.fromkeys(site.call.op for site in sites))
-        locations = dict.fromkeys(source.location_of(site.node) for site in sites)
-        return replace(
-            failure,
-            stage="translation",
-            summary=f"cannot be exported: there is no working translation for {ops}",
-            suspects=tuple(site.name for site in sites),
-            suspect_locations=tuple(filter(None, locations)),
-        )
+    def _conclude(
+        self,
+        model: WholeModel | None,
+        oracle: Oracle | None,
+        failure: ExportFailure | None,
+        node_failures: list[Failure],
+    ) -> list[Failure]:
+        """Enter the whole model's result, and give its failures."""
+        record = self._record
+        if failure and failure.stage == "optimizer" and not self._program.has_weights:
+            detail = "onnxscript's optimizer raises without them, unless optimize=False"
+            record.bypass_model(Inconclusive(rules.NO_WEIGHTS, detail))
+        elif failure:
+            failed = _failed_export(failure, node_failures)
+            location = next(iter(failed.finding.suspect_locations), record.origin)
+            record.results.append(messages.failed([failed.finding], "model", location=location))
+            return [failed]
+        elif model and (model.failures or (model.verdict == "pass" and not record.errors)):
+            record.results.append(model.result(self._module_error))
+            return model.failures
+        elif not (record.errors or record.input_error):
+            if model and model.has_doubts:
+                record.results.append(model.result())
+            elif oracle:
+                detail = "the chosen probes have none for the whole model"
+                record.bypass_model(Inconclusive(rules.NO_VALID_INPUTS, detail))
+            else:
+                record.bypass_model(Inconclusive(rules.NO_WEIGHTS))
+        return []
+
+
+def _not_caused_by_training(failures: list[Failure]) -> Iterator[Failure]:
+    for failure in failures:
+        if not any(op_traits.is_in_training(site.call) for site in failure.suspects):
+            yield failure
+
+
+def _failed_export(failure: ExportFailure, node_failures: list[Failure]) -> Failure:
+    missing = [each for each in node_failures if each.difference.rule is rules.UNTRANSLATABLE]
+    if not missing:
+        fields = {"stage": failure.stage, "party": party_of(failure.stage)}
+        return Failure(failure.difference.finding(probe="example", **fields), failure.difference)
+    sites = tuple(dict.fromkeys(site for each in missing for site in each.suspects))
+    ops = ", ".join(dict.fromkeys(site.call.op for site in sites))
+    detail = f"there is no working translation for {ops}"
+    difference = Differs(rules.EXPORT_FAILED, "cannot be exported", detail)
+    finding = difference.finding(
+        stage="translation",
+        probe="example",
+        party=missing[0].finding.party,
+        translation=missing[0].finding.translation,
+        explained_by_nodes=True,
+        suspects=tuple(site.name for site in sites),
+        suspect_locations=tuple(
+            filter(None, dict.fromkeys(source.location_of(s.node) for s in sites))
+        ),
+    )
+    return Failure(finding, difference, sites)

@@ -12,7 +12,7 @@ SUPPORTED_TORCH = "2.13 to 2.16"
 try:
     from torch.export.dynamic_shapes import _tree_map_with_path
     from torch.onnx._internal._lazy_import import onnxscript_apis
-    from torch.onnx._internal.exporter import _core
+    from torch.onnx._internal.exporter import _core, _flags
     from torch.onnx._internal.exporter._capture_strategies import CAPTURE_STRATEGIES
     from torch.onnx._internal.exporter._constants import (
         LOCAL_FUNCTION_DOMAIN,
@@ -29,6 +29,7 @@ try:
 
     DEFAULT_OPSET = torch.onnx._constants.ONNX_DEFAULT_OPSET
     convert_version = onnxscript_apis.convert_version
+    optimize = onnxscript_apis.optimize
     translate_graph = _core._translate_fx_graph
     translate_program = _core._exported_program_to_onnx_program
     decompose_program = _core._prepare_exported_program_for_export
@@ -41,6 +42,12 @@ except (ImportError, AttributeError, TypeError) as error:
         f"opcheck supports torch {SUPPORTED_TORCH}, and cannot check with torch"
         f" {torch.__version__} ({error}). Upgrade opcheck, or use a supported torch."
     ) from None
+
+
+def leave_export() -> None:
+    """For a child that was forked in the middle of an export, and will never return from it."""
+    _flags._is_onnx_exporting = False
+
 
 __all__ = [
     "CAPTURE_STRATEGIES",

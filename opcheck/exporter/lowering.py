@@ -1,5 +1,6 @@
 """One call as an ONNX model of its own, made by the exporter's own translation."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +9,23 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import onnxscript
 import torch
 
 from opcheck.exporter import compat
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import tensors
-from opcheck.fx.call import Call
+from opcheck.fx.call import Call, Slot
 from opcheck.fx.graph import Graph
+from opcheck.support.errors import UnsupportedTorchError, root_cause
 
 _LONGEST_TEXT = 4000
 
 
 @dataclass(frozen=True)
 class Lowered:
+    """The ONNX of one call."""
+
     declared: onnx.ModelProto
     """With the output types and shapes that the exporter claims."""
     scalar_dtypes: tuple[Any, ...]
@@ -76,6 +81,23 @@ def lower(call: Call, exporter: Exporter) -> Lowered:
         scalar_dtypes=tuple(value.dtype and value.dtype.numpy() for value in graph.inputs),
         ops=tuple(dict.fromkeys(node.op_type for node in nodes)),
     )
+
+
+def require_lowering(exporter: Exporter) -> None:
+    """If the simplest call cannot be lowered, that is no node's fault: torch has changed."""
+    target, value = torch.ops.aten.neg.default, torch.empty(2, device="meta")
+    plain = Exporter({})
+    plain.registry = copy.copy(exporter.registry)
+    plain.registry.functions = {}
+    try:
+        plain.registry.register_op(target, lambda x: onnxscript.opset18.Neg(x))
+        plain.opset = plain.registry.opset_version
+        lower(Call(target, (Slot(0),), {}, (value,), value, None), plain)
+    except Exception as error:
+        raise UnsupportedTorchError(
+            f"opcheck cannot lower single nodes with torch {torch.__version__}"
+            f" ({root_cause(error)}). It supports torch {compat.SUPPORTED_TORCH}."
+        ) from error
 
 
 def one_call_graph(call: Call) -> tuple[torch.fx.Graph, dict[str, Graph]]:

@@ -1,6 +1,5 @@
 """One export's settings, and its steps: capture, decompose, translate, convert."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +14,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Exporter:
-    """Repeats parts of ``torch.onnx.export(..., **settings)``."""
+    """All that decides the file: repeats parts of ``torch.onnx.export(..., **settings)``."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
@@ -25,8 +24,10 @@ class Exporter:
 
     @functools.cached_property
     def registry(self) -> Any:
-        registry = copy.copy(_stock_registry(max(self.opset, compat.TORCHLIB_OPSET)))
-        registry.functions = {op: list(found) for op, found in registry.functions.items()}
+        """Built for each export, since importing torchvision or torchao adds to it."""
+        registry = compat.ONNXRegistry.from_torchlib(
+            opset_version=max(self.opset, compat.TORCHLIB_OPSET)
+        )
         for op, translation in self.translations.items():
             registry.register_op(op, translation)
         return registry
@@ -83,6 +84,10 @@ class Exporter:
         converted: ir.Model = compat.convert_version(model, self.opset)
         return converted
 
+    def optimize(self, model: ir.Model) -> ir.Model:
+        """Run onnxscript's optimizer in place, if the export does."""
+        return compat.optimize(model) if self.optimizes else model
+
 
 def split_arguments(args: Any, kwargs: Mapping[str, Any] | None = None) -> Arguments:
     """As in ``torch.onnx.export``: a lone tensor is one argument, and a last dict is keywords."""
@@ -104,8 +109,3 @@ def computed_values(model: ir.Model) -> dict[str, str]:
         for value in node.outputs
         if (name := value.name)
     }
-
-
-@functools.cache
-def _stock_registry(opset: int) -> Any:
-    return compat.ONNXRegistry.from_torchlib(opset_version=opset)

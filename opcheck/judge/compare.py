@@ -2,28 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
+from opcheck.judge.outcome import MATCH, Differs, Match
 from opcheck.results import rules
 from opcheck.results.base import Number, number
 from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch
 
 _MOST_ELEMENTS = 8
-
-
-@dataclass(frozen=True)
-class Difference:
-    rule: rules.Rule
-    summary: str
-    output: int = 0
-    mismatch: Mismatch | None = None
-    slight: bool = False
-    """Small enough to be a kernel's imprecision."""
 
 
 def comparable(expected: Any, actual: Tensor) -> Tensor:
@@ -36,18 +26,18 @@ def comparable(expected: Any, actual: Tensor) -> Tensor:
     return scalar.reshape(actual.shape) if actual.numel() == 1 else scalar
 
 
-def align(expected: Sequence[Any], actual: Sequence[Tensor]) -> list[Tensor] | Difference:
+def align(expected: Sequence[Any], actual: Sequence[Tensor]) -> list[Tensor] | Differs:
     """The expected outputs in comparable form, or how their number, shapes or dtypes differ."""
     if len(actual) != len(expected):
-        text = f"gives a wrong number of outputs: {len(actual)} instead of {len(expected)}"
-        return Difference(rules.WRONG_SHAPE, text)
+        text = f"{len(actual)} instead of {len(expected)}"
+        return Differs(rules.WRONG_SHAPE, "gives a wrong number of outputs", text, output=0)
     aligned = list(map(comparable, expected, actual))
     for index, (got, want) in enumerate(zip(actual, aligned, strict=True)):
         text = f"output {index} is {tensors.info(got)} instead of {tensors.info(want)}"
         if got.shape != want.shape:
-            return Difference(rules.WRONG_SHAPE, f"gives a wrong shape: {text}", index)
+            return Differs(rules.WRONG_SHAPE, "gives a wrong shape", text, output=index)
         if got.dtype != want.dtype:
-            return Difference(rules.WRONG_DTYPE, f"gives a wrong dtype: {text}", index)
+            return Differs(rules.WRONG_DTYPE, "gives a wrong dtype", text, output=index)
     return aligned
 
 
@@ -102,11 +92,11 @@ def wrong_values(
     criterion: str,
     *,
     slight: bool = False,
-) -> Difference | None:
+) -> Match | Differs:
     """The difference, if any element's error is above what it is allowed."""
     wrong = error > allowed
     if not wrong.any():
-        return None
+        return MATCH
     allowed = torch.as_tensor(allowed).expand(error.shape)
     excess = (error / allowed).nan_to_num_(nan=0, posinf=math.inf).flatten()
     count = int(wrong.sum())
@@ -128,12 +118,12 @@ def wrong_values(
         ),
         histogram=tuple(bins.bincount(minlength=len(HISTOGRAM_EDGES) + 1).tolist()),
     )
-    return Difference(rules.WRONG_VALUES, "gives wrong values", output, mismatch, slight)
+    return Differs(rules.WRONG_VALUES, "gives wrong values", "", "", output, mismatch, slight)
 
 
 def outside_tolerance(
     output: int, actual: Tensor, expected: Tensor, tolerance: tuple[float, float]
-) -> Difference | None:
+) -> Match | Differs:
     rtol, atol = tolerance
     allowed = atol + rtol * magnitudes(expected, expected.dtype)[0]
     criterion = f"rtol={rtol:g}, atol={atol:g}"

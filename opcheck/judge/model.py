@@ -1,8 +1,7 @@
 """Judging the outputs of many ops, where rounding adds up. docs/verdicts.md gives the method."""
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,152 +9,193 @@ from torch import Tensor
 
 from opcheck.config.options import Tolerance
 from opcheck.fx import tensors
-from opcheck.fx.graph import Site
 from opcheck.judge.compare import (
-    Difference,
     align,
+    comparable,
     distance,
     largest,
     magnitudes,
     outside_tolerance,
+    widen,
     wrong_values,
 )
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
+from opcheck.judge.scale import least_mean, local_scale
+from opcheck.results import rules
+
+Noise = Callable[[], Iterable[Sequence[Any]]]
+"""Lazily gives the reference's outputs from runs that round in other ways."""
 
 _RELATIVE = {torch.float32: 1e-3, torch.float64: 1e-6}
-_ABSOLUTE_PER_RELATIVE = 1e-2
-_MOST_HALF_EPSILONS = 50
-_HALF_EPSILONS_PER_ROOT_NODE = 4
-_TIMES_MOVEMENT = 4
-_SMALLEST_MASK = 1e3
-_MASK_SPREAD = 0.02
-# A runtime that the user asked to compute in one of these rounds as a model in it would.
-_HINTED = {"f16": torch.float16, "bf16": torch.bfloat16}
+_NARROW_EPSILONS = 1
+_TIMES_TYPICAL_MOVEMENT = 4
+_TIMES_LARGEST_MOVEMENT = 2
+# Further runs will not explain an error that is this far beyond what three have shown.
+_HOPELESS_EXCESS, _LEAST_RUNS = 30, 3
+_LARGE_SHARE = 0.1
+_MOVED = Match("Some elements differ, but no more than rounding moves PyTorch's own.")
 
 
-class Precision:
-    """How much rounding a graph may gather, from its coarsest float type and its length."""
+def relative_allowance(dtype: torch.dtype) -> float:
+    return _RELATIVE.get(dtype) or _NARROW_EPSILONS * torch.finfo(dtype).eps
 
-    def __init__(self, sites: Collection[Site], runtime_settings: Mapping[str, str] = {}) -> None:
-        # Reading a narrow float, or viewing one, rounds nothing.
-        computed = [s.call.output for s in sites if not getattr(s.call.target, "is_view", False)]
-        dtypes = {t.dtype.to_real() for t in tensors.tensors_in(computed) if tensors.is_inexact(t)}
-        dtypes |= {_HINTED[value] for value in runtime_settings.values() if value in _HINTED}
-        # 8-bit floats only store values, and 50 of their eps would allow anything.
-        dtypes = {torch.bfloat16 if dtype.itemsize == 1 else dtype for dtype in dtypes}
-        coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-        self.by_norm = coarsest not in _RELATIVE
-        """16-bit floats round too much for a bound on each element."""
-        epsilons = min(_MOST_HALF_EPSILONS, _HALF_EPSILONS_PER_ROOT_NODE * math.sqrt(len(sites)))
-        self.relative = _RELATIVE.get(coarsest, epsilons * torch.finfo(coarsest).eps)
 
-    def allowed(self, expected: Tensor, error: Tensor) -> Tensor | float:
-        if not expected.is_floating_point():
-            return 0.0
-        sizes, rms = magnitudes(expected, expected.dtype)
-        if (masked := _masked(sizes)) is not None:
-            rest = self.allowed(expected.masked_fill(masked, 0), error.masked_fill(masked, 0))
-            return torch.where(masked, self.relative * sizes, rest)
-        if self.by_norm:
-            # An error of this norm may sit in few elements, but none may be non-finite.
-            within = float(error.double().norm()) <= self.relative * rms * math.sqrt(error.numel())
-            return torch.finfo(error.dtype).max if within else self.relative * (sizes + rms) / 2
-        # Less for small outputs, but never less than what a sigmoid's tail is off by.
-        absolute = _ABSOLUTE_PER_RELATIVE * min(1.0, max(0.1, 100 * rms))
-        return self.relative * (sizes + rms + absolute)
-
-    def __str__(self) -> str:
-        if self.by_norm:
-            return f"a relative L2 error of {self.relative:.2g}"
-        return f"{self.relative:g} * (|expected| + rms)"
+def gravest(outcomes: Iterable[Outcome]) -> Outcome:
+    """The first difference, else the first doubt, else the match that has most to say."""
+    worst: Outcome = MATCH
+    for outcome in outcomes:
+        if isinstance(outcome, Differs):
+            return outcome
+        if isinstance(worst, Match) and outcome != MATCH:
+            worst = outcome
+    return worst
 
 
 class OutputJudge:
-    """Holds PyTorch's outputs for one set of inputs, and judges each stage's against them."""
+    """Holds the reference's outputs for one set of inputs, and judges candidates' against them."""
 
     def __init__(
         self,
         expected: Sequence[Any],
-        precision_of: Callable[[int], Precision],
-        movements: Callable[[], Iterable[list[Tensor]]],
+        noise: Noise = tuple,
         *,
-        random: Collection[int] = (),
         tolerance: Tolerance | None = None,
+        skipped: Collection[int] = (),
     ) -> None:
+        """Of the ``skipped`` outputs, only shape and dtype are compared."""
         self.expected = expected
-        self._precision_of = precision_of
-        self._movements = movements
-        self._random = random
         self._tolerance = tolerance
-        self.unstable_share = 0.0
-        """Of the last outputs judged: the largest share that passed only by being unstable."""
+        self._skipped = skipped
+        self._noise = noise
+        self._unread: Iterator[Sequence[Any]] | None = None
+        self._runs: list[Sequence[Any]] = []
 
-    @property
-    def is_unstable(self) -> bool:
-        """Whether so much was excused that the last outputs cannot be called right."""
-        return self.unstable_share > 0.5
-
-    @property
-    def all_random(self) -> bool:
-        return len(self._random) == len(self.expected) > 0
-
-    def judge(self, actual: Sequence[Tensor]) -> Difference | None:
-        self.unstable_share = 0.0
+    def compare(self, actual: Sequence[Tensor]) -> Outcome:
         expected = align(self.expected, actual)
-        if isinstance(expected, Difference):
-            # A size that depends on the data may be as unstable as the data.
-            if len(actual) == len(self.expected) and self._has_unstable_size(expected.output):
-                self.unstable_share = 1.0
-                return None
-            return expected
-        for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-            if index not in self._random and (difference := self._judge(index, got, want)):
-                return difference
-        return None
-
-    def judge_eager(self, outputs: Sequence[Any]) -> Difference | None:
-        """Judge outputs that PyTorch computed from a graph."""
-        return self.judge([tensors.as_real(torch.as_tensor(output)) for output in outputs])
-
-    def _judge(self, index: int, actual: Tensor, expected: Tensor) -> Difference | None:
-        if torch.equal(actual, expected):
-            return None
-        error, precision = distance(actual, expected), self._precision_of(index)
-        allowed = precision.allowed(expected, error)
-        beyond = error > allowed
-        if not beyond.any():
-            return None
-        if self._tolerance and not outside_tolerance(index, actual, expected, self._tolerance):
-            return None
-
-        moves = [moved[index] for moved in self._measured if moved[index].shape == error.shape]
-        if moves:
-            spread = torch.stack([moved.double() for moved in moves]).amax(0)
-            if precision.by_norm and expected.is_floating_point():
-                masked = _masked(magnitudes(expected, expected.dtype)[0])
-                kept = torch.tensor(True) if masked is None else ~masked
-                norms = [float(each.double().where(kept, 0).norm()) for each in (error, *moves)]
-                if norms[0] <= _TIMES_MOVEMENT * max(norms[1:]):
-                    spread = error.where(kept, spread)
-            allowed = allowed + _TIMES_MOVEMENT * spread
-        difference = wrong_values(index, actual, expected, error, allowed, str(precision))
-        self.unstable_share = max(self.unstable_share, float(beyond.float().mean()))
-        return difference
-
-    def _has_unstable_size(self, index: int) -> bool:
-        return any(
-            moved[index].ndim == 0 and getattr(self.expected[index], "ndim", 0) > 0
-            for moved in self._measured
+        if isinstance(expected, Differs):
+            return self._other_shape(expected, actual)
+        return gravest(
+            self._compare(index, got, want)
+            for index, (got, want) in enumerate(zip(actual, expected, strict=True))
+            if index not in self._skipped
         )
 
-    @cached_property
-    def _measured(self) -> list[list[Tensor]]:
-        return [moved for moved in self._movements() if len(moved) == len(self.expected)]
+    def compare_eager(self, outputs: Sequence[Any]) -> Outcome:
+        """Judge outputs that PyTorch computed."""
+        return self.compare([tensors.as_real(torch.as_tensor(output)) for output in outputs])
+
+    def _compare(self, index: int, actual: Tensor, expected: Tensor) -> Outcome:
+        if torch.equal(actual, expected):
+            return MATCH
+        if not expected.is_floating_point():
+            return self._compare_whole_numbers(index, actual, expected)
+        error = distance(actual, expected)
+        sizes, scale = local_scale(expected)
+        relative = relative_allowance(expected.dtype)
+        # Below the smallest normal number, floats have no relative precision to ask for.
+        unit = (sizes + scale).clamp_(min=torch.finfo(expected.dtype).tiny / relative)
+        if not (error > relative * unit).any():
+            return MATCH
+        if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
+            return MATCH
+        return self._against_noise(index, actual, expected, error / unit, unit)
+
+    def _against_noise(
+        self, index: int, actual: Tensor, expected: Tensor, error: Tensor, unit: Tensor
+    ) -> Outcome:
+        """Errors and movements are in units of each element's own scale."""
+        relative = relative_allowance(expected.dtype)
+        allowed: Tensor = torch.tensor(relative)
+        squares, most, longest = torch.zeros_like(error), torch.zeros_like(error), 0.0
+        overflowed = torch.zeros_like(error, dtype=torch.bool)
+        for count, other in enumerate(self._same_shaped(index, expected), 1):
+            if not expected.isfinite().all():
+                # PyTorch overflows where a runtime that computes in a wider type does not.
+                near = distance(actual, other) <= 4 * relative * widen(other).abs()
+                overflowed |= near & ~expected.isfinite() & other.isfinite()
+                error = error.masked_fill(overflowed, 0)
+            # Being pushed out of a function's domain says nothing about finite answers.
+            moved = (distance(other, expected) / unit).nan_to_num_(posinf=0).to(error.dtype)
+            squares += moved.square()
+            most, longest = most.maximum(moved), max(longest, float(moved.norm()))
+            typical = (squares / count).maximum(least_mean(_clipped(squares / count))).sqrt_()
+            allowed = relative + (_TIMES_TYPICAL_MOVEMENT * typical).maximum(
+                _TIMES_LARGEST_MOVEMENT * most
+            )
+            # Rounding errors scatter. If all are near their limit, they are something else.
+            if float((error - relative).clamp_(min=0).norm()) > _TIMES_LARGEST_MOVEMENT * longest:
+                allowed = allowed.minimum(relative + _scaled_to(typical, longest))
+            excess = largest(error / allowed)
+            if excess <= 1:
+                return _excused(index, error * unit, expected, bool(overflowed.any()))
+            if excess > _HOPELESS_EXCESS and count >= _LEAST_RUNS:
+                break
+        criterion = f"{relative:.2g} of its own scale, and what rounding moves PyTorch's output"
+        return wrong_values(index, actual, expected, error * unit, allowed * unit, criterion)
+
+    def _compare_whole_numbers(self, index: int, actual: Tensor, expected: Tensor) -> Outcome:
+        """A value is excused if PyTorch gives that very one when it rounds in another way."""
+        if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
+            return MATCH
+        differing = unseen = actual != expected
+        lowest = highest = expected.double()
+        for other in self._same_shaped(index, expected):
+            unseen = unseen & (actual != other)
+            lowest, highest = lowest.minimum(other.double()), highest.maximum(other.double())
+            if not unseen.any():
+                return _MOVED if differing.float().mean() <= 0.5 else _unstable(index)
+        outside = unseen & ~((lowest < actual.double()) & (actual.double() < highest))
+        if not outside.any():
+            return _unstable(index)
+        error = distance(actual, expected) * outside
+        return wrong_values(index, actual, expected, error, 0.0, "exact match")
+
+    def _other_shape(self, difference: Differs, actual: Sequence[Tensor]) -> Outcome:
+        """A size that depends on the data may be as unstable as the data, but no more."""
+        index = difference.output or 0
+        if difference.rule is not rules.WRONG_SHAPE or len(actual) != len(self.expected):
+            return difference
+        shape = actual[index].shape
+        seen = [comparable(self.expected[index], actual[index]).shape]
+        for outputs in self._disturbed() if len(shape) == len(seen[0]) else ():
+            seen.append(comparable(outputs[index], actual[index]).shape)
+            if all(min(sizes) <= size <= max(sizes) for size, *sizes in zip(shape, *seen)):  # noqa: B905
+                return _unstable(index)
+        return difference
+
+    def _same_shaped(self, index: int, expected: Tensor) -> Iterator[Tensor]:
+        others = (comparable(outputs[index], expected) for outputs in self._disturbed())
+        return (other for other in others if other.shape == expected.shape)
+
+    def _disturbed(self) -> Iterator[Sequence[Any]]:
+        """Each run is made when it is first needed, and kept for the next candidate."""
+        self._unread = self._unread or iter(self._noise())
+        for position in itertools.count():
+            if position == len(self._runs):
+                if (outputs := next(self._unread, None)) is None:
+                    return
+                self._runs.append(outputs)
+            if len(self._runs[position]) == len(self.expected):
+                yield self._runs[position]
 
 
-def _masked(sizes: Tensor) -> Tensor | None:
-    """Elements at one huge value, such as -1e9, far from all others. They would swamp any mean."""
-    top = largest(sizes)
-    if top < _SMALLEST_MASK:
-        return None
-    masked = sizes > top * _MASK_SPREAD
-    return None if masked.all() or (sizes[masked] < top * (1 - _MASK_SPREAD)).any() else masked
+def _clipped(squares: Tensor) -> Tensor:
+    """A few elements that jump must not excuse their neighbours."""
+    flat = squares.flatten()[:: max(1, squares.numel() // 20_000) | 1]
+    return squares.clamp(max=flat.kthvalue(1 + (len(flat) - 1) * 9 // 10).values)
+
+
+def _scaled_to(typical: Tensor, norm: float) -> Tensor:
+    return typical * (_TIMES_LARGEST_MOVEMENT * norm / max(float(typical.norm()), 1e-30))
+
+
+def _excused(index: int, error: Tensor, expected: Tensor, overflowed: bool) -> Outcome:
+    if overflowed:
+        return Inconclusive(rules.ILL_CONDITIONED, f"output {index} overflows in PyTorch alone")
+    sizes, rms = magnitudes(expected, expected.dtype)
+    large = float((error > _LARGE_SHARE * (sizes + rms)).float().mean())
+    return _unstable(index) if large > 0.5 else _MOVED if large else MATCH
+
+
+def _unstable(index: int) -> Inconclusive:
+    return Inconclusive(rules.ILL_CONDITIONED, f"output {index} differs, within what it moves")

@@ -1,7 +1,8 @@
-"""Judging the values of one node. docs/verdicts.md gives the method."""
+"""Judging one node. docs/verdicts.md gives the method."""
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from opcheck.config.options import Tolerance
 from opcheck.fx.call import Call
+from opcheck.fx.graph import run_call
 from opcheck.judge import float64, op_traits
 from opcheck.judge.compare import (
-    Difference,
+    align,
     comparable,
     distance,
     largest,
@@ -19,6 +21,11 @@ from opcheck.judge.compare import (
     outside_tolerance,
     wrong_values,
 )
+from opcheck.judge.model import OutputJudge
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
+from opcheck.judge.rounding import graph_noise
+from opcheck.judge.ties import settle_ties
+from opcheck.results import rules
 
 # torch.testing.assert_close's (rtol, atol), but for float64, where its 1e-7 would pass float32.
 _CLOSE = {
@@ -36,18 +43,58 @@ _SLIGHT_TIMES_FLOOR = 20
 Doubles = Callable[[float], list[Any] | None]
 
 
-def judge_values(
+@dataclass(frozen=True)
+class NodeCase:
+    """A call with its inputs and eager PyTorch's output."""
+
+    call: Call
+    values: Sequence[Any]
+    output: Any
+    tolerance: Tolerance | None = None
+    may_overflow: bool = False
+
+
+def judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
+    call = case.call
+    is_opaque, is_random = op_traits.is_opaque(call), op_traits.is_random(call)
+    if call.is_control_flow and not is_random and not is_opaque:
+        return _judge_like_a_model(case, actual)
+    expected = align(call.select(case.output), actual)
+    if isinstance(expected, Differs):
+        return expected
+    if is_opaque or is_random:
+        return Inconclusive(rules.NO_PYTORCH_MEANING if is_opaque else rules.RANDOM)
+    if op_traits.is_uninitialised(call):
+        return Inconclusive(rules.UNINITIALISED)
+
+    actual = settle_ties(call, case.values, actual, case.output)
+    if case.may_overflow and not all(want.isfinite().all() for want in expected):
+        if op_traits.accumulates(call.family):
+            return Inconclusive(rules.NO_VALID_INPUTS, "the inputs tried overflow in PyTorch")
+        actual = [a.where(e.isfinite(), e) for a, e in zip(actual, expected, strict=True)]
+    return _judge_values(call, case.values, actual, expected, case.tolerance)
+
+
+def _judge_like_a_model(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
+    call, expected = case.call, case.call.select(case.output)
+    noise = functools.partial(
+        graph_noise, lambda evaluate: call.select(run_call(call, case.values, evaluate)), expected
+    )
+    return OutputJudge(expected, noise, tolerance=case.tolerance).compare(actual)
+
+
+def _judge_values(
     call: Call,
     values: Sequence[Any],
     actual: Sequence[Tensor],
     expected: Sequence[Tensor],
     tolerance: Tolerance | None,
-) -> Difference | None:
+) -> Match | Differs:
     """The first wrong output. Shapes and dtypes match already."""
 
     @functools.cache
     def doubles(nudge: float) -> list[Any] | None:
-        if nudge and not op_traits.accumulates(call):
+        if nudge and not op_traits.accumulates(call.family):
             return None
         return float64.in_double(call, values, nudge)
 
@@ -61,9 +108,9 @@ def judge_values(
         else:
             summation = functools.partial(op_traits.summation_errors, call, values)
             difference = _judge_floats(index, got, want, doubles, summation)
-        if difference:
+        if isinstance(difference, Differs):
             return difference
-    return None
+    return MATCH
 
 
 def _judge_floats(
@@ -72,7 +119,7 @@ def _judge_floats(
     eager: Tensor,
     doubles: Doubles,
     summation: Callable[[], Tensor | None],
-) -> Difference | None:
+) -> Match | Differs:
     limits, width = torch.finfo(eager.dtype), eager.element_size()
     floor = _FLOOR_UNITS[width]
     gap = distance(actual, eager)
@@ -82,10 +129,10 @@ def _judge_floats(
     # more than three quarters of the floor away from eager. Nearer than that needs no referee.
     near = limits.eps * floor * (1 - 1 / _TIMES_EAGER)
     if largest(gap) <= near * rms or not (gap > near * (sizes + rms)).any():
-        return None
+        return MATCH
     rtol, atol = _CLOSE.get(eager.dtype, (0.0, 0.0))
     if not (gap > atol * min(1.0, rms) + rtol * sizes).any():
-        return None
+        return MATCH
 
     def in_double(nudge: float) -> Tensor | None:
         outputs = doubles(nudge)

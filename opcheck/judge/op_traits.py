@@ -1,6 +1,5 @@
 """What PyTorch promises about an op's answer, where that is less than one exact value."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,19 +9,56 @@ from torch import Tensor
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import run_call, subgraphs_of
-from opcheck.judge.compare import distance
 
-_ACCUMULATING = re.compile(
-    r"mm$|mv$|matmul|linear|conv\d|convolution|dot$|einsum|sum|mean|var|std|norm|softmax"
-    r"|attention|avg_pool|fft|stft|lstm|gru|rnn|upsample|grid_sampler|loss|det$|prod|cross"
-    r"|scatter_add|scatter_reduce|embedding_bag|col2im",
-    re.IGNORECASE,
+
+def _ops(names: str) -> frozenset[str]:
+    """Qualified, so that another library's op never gets a trait by its name."""
+    spelt = [name.replace("#", rank) for name in names.split() for rank in "123"]
+    return frozenset(f"{space}.{name}" for name in spelt for space in ("aten", "prims", "onnx"))
+
+
+_PLAIN_SUMS = _ops(
+    "mm bmm addmm baddbmm addbmm mv addmv matmul linear conv#d convolution dot einsum sum cumsum"
+    " mean avg_pool#d"
 )
-_SUMS_OF_PRODUCTS = re.compile(
-    r"\.(\w*mm|\w*mv|matmul|linear|conv\dd|convolution|dot|einsum|sum|cumsum|mean|avg_pool\dd)$"
+_ACCUMULATING = _PLAIN_SUMS | _ops(
+    "vdot bilinear _trilinear conv_transpose#d _convolution conv_tbc nansum nanmean logsumexp"
+    " logcumsumexp var var_mean std std_mean norm linalg_norm linalg_vector_norm"
+    " linalg_matrix_norm frobenius_norm renorm layer_norm native_layer_norm group_norm"
+    " native_group_norm rms_norm _fused_rms_norm instance_norm batch_norm native_batch_norm"
+    " _native_batch_norm_legit _native_batch_norm_legit_no_training"
+    " _native_batch_norm_legit_functional _weight_norm_interface softmax _softmax _safe_softmax"
+    " log_softmax _log_softmax special_softmax special_log_softmax scaled_dot_product_attention"
+    " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu"
+    " _scaled_dot_product_efficient_attention _native_multi_head_attention Attention"
+    " adaptive_avg_pool#d _adaptive_avg_pool#d _fft_r2c _fft_c2r _fft_c2c stft istft lstm gru"
+    " rnn_tanh rnn_relu mkldnn_rnn_layer upsample_linear1d upsample_bilinear2d upsample_bicubic2d"
+    " upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler"
+    " grid_sampler_#d nll_loss nll_loss_forward nll_loss2d_forward cross_entropy_loss mse_loss"
+    " l1_loss smooth_l1_loss huber_loss det logdet linalg_det _linalg_det prod cumprod cross"
+    " linalg_cross scatter_add scatter_reduce index_add embedding_bag _embedding_bag"
+    " _embedding_bag_forward_only col2im _cdist_forward"
 )
-_APPROXIMATED = re.compile(r"\.(exp|log\w*|tanh|sigmoid|gelu|silu|erf|sin|cos|pow|rsqrt|softplus)$")
-_SHIFTS = re.compile(r"shift")
+# Runtimes compute these to some absolute error, so a tail has no relative precision.
+_FLAT_TAILED = _ops(
+    "sigmoid erf erfc special_erf special_erfc softplus log_sigmoid log_sigmoid_forward log log1p"
+    " expm1 elu celu selu sin cos hardsigmoid"
+)
+_GATED = _ops("gelu silu mish hardswish")
+_APPROXIMATED = _FLAT_TAILED | _GATED | _ops("exp exp2 log2 log10 tanh pow rsqrt")
+_ARITHMETIC = _ops(
+    "add sub rsub mul div true_divide reciprocal sqrt addcmul addcdiv lerp leaky_relu prelu"
+    " _to_copy to convert_element_type type_as"
+)
+_STEPS = _ops(
+    "round floor ceil trunc sign frac floor_divide remainder fmod fake_quantize_per_tensor_affine"
+    " fake_quantize_per_channel_affine fake_quantize_per_tensor_affine_cachemask"
+    " fake_quantize_per_channel_affine_cachemask threshold hardshrink"
+)
+_SHIFTS = _ops("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
+_UNINITIALISED = _ops("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_CASTS = _ops("_to_copy convert_element_type copy type_as")
+_DROPOUTS = _ops("dropout native_dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 
 def is_random(call: Call) -> bool:
@@ -32,13 +68,19 @@ def is_random(call: Call) -> bool:
         return False
     # Attention and recurrent ops carry the tag even when they drop nothing.
     arguments = call.named()
-    rate = arguments.get("p") if "dropout" in call.op else None
+    rate = arguments.get("p") if call.family in _DROPOUTS else None
     rate = arguments.get("dropout_p", arguments.get("dropout", rate))
     return rate != 0 and arguments.get("train", arguments.get("training")) is not False
 
 
+def is_in_training(call: Call) -> bool:
+    """Whether the call is one that ``model.eval()`` would change."""
+    arguments = call.named() if call.family.startswith("aten.") else {}
+    return arguments.get("train", arguments.get("training")) is True
+
+
 def is_uninitialised(call: Call) -> bool:
-    return call.family.startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+    return call.family in _UNINITIALISED
 
 
 def is_opaque(call: Call) -> bool:
@@ -48,26 +90,50 @@ def is_opaque(call: Call) -> bool:
     return call.op.startswith("onnx_symbolic.")
 
 
-def accumulates(call: Call) -> bool:
+def accumulates(family: str) -> bool:
     """Whether the op adds many terms, in an order that each runtime is free to choose."""
-    return bool(_ACCUMULATING.search(call.family))
+    return family in _ACCUMULATING
+
+
+def is_plain_sum(family: str) -> bool:
+    return family in _PLAIN_SUMS
+
+
+def rounds_freely(family: str) -> bool:
+    """Whether two right implementations may differ in their last digits."""
+    return family in _ACCUMULATING or family in _APPROXIMATED
+
+
+def rounds(family: str) -> bool:
+    """Whether the result is rounded at all, which a runtime that fuses ops may skip."""
+    is_foreign = not family.startswith(("aten.", "prims.", "higher_order.", "operator."))
+    return is_foreign or rounds_freely(family) or family in _ARITHMETIC
+
+
+def tail_scale(family: str, first_input: Any) -> Any:
+    """What a runtime's absolute error on this op is proportional to."""
+    return first_input.abs() if family in _GATED else float(family in _FLAT_TAILED)
+
+
+def decides(call: Call) -> bool:
+    """Whether the op turns floats into a discrete choice, which their last digit may flip."""
+    outputs = tensors.tensors_in(call.select(call.output))
+    if call.is_control_flow or not any(map(tensors.is_inexact, call.inputs)):
+        return False
+    is_step = call.family in _STEPS or call.kwargs.get("rounding_mode") is not None
+    return is_step or not all(map(tensors.is_inexact, outputs))
 
 
 def summation_errors(call: Call, values: Sequence[Any]) -> Tensor | None:
     """For a plain sum, how far adding its terms one by one may be off: eps times their sizes."""
     output = call.output
-    if not (_SUMS_OF_PRODUCTS.search(call.family) and getattr(output, "is_floating_point", bool)()):
+    if not (is_plain_sum(call.family) and getattr(output, "is_floating_point", bool)()):
         return None
     sizes = [value.abs() if tensors.is_inexact(value) else value for value in values]
     # Narrow floats are summed in float32.
     eps = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
     total: Tensor = run_call(call, sizes)
     return total.double().abs().nan_to_num_(nan=0, posinf=0) * eps
-
-
-def rounds_freely(call: Call) -> bool:
-    """Whether two right implementations may differ in their last digits."""
-    return accumulates(call) or bool(_APPROXIMATED.search(call.family))
 
 
 def is_undefined(call: Call, values: Sequence[Any]) -> bool:
@@ -83,45 +149,12 @@ def is_undefined(call: Call, values: Sequence[Any]) -> bool:
         return bool(
             (counts.scatter_add(arguments["dim"], index, torch.ones(index.shape)) > 1).any()
         )
-    if _SHIFTS.search(call.family) and isinstance(call.output, Tensor):
-        shift = torch.as_tensor(arguments["other"])
+    if call.family in _SHIFTS and isinstance(call.output, Tensor):
+        shift = torch.as_tensor(arguments.get("other", arguments.get("b")))
         return bool(((shift < 0) | (shift >= 8 * call.output.element_size())).any())
-    if call.family in ("aten._to_copy", "prims.convert_element_type", "aten.copy", "aten.type_as"):
+    if call.family in _CASTS:
         source = arguments.get("src", values[0])
         if source.is_floating_point() and tensors.is_integer(call.output):
             limits, whole = torch.iinfo(call.output.dtype), source.double().trunc()
             return not bool(((whole >= limits.min) & (whole < limits.max + 1.0)).all())
     return False
-
-
-def settle_ties(
-    call: Call, values: Sequence[Any], actual: Sequence[Tensor], output: Any
-) -> Sequence[Tensor]:
-    """The runtime's outputs, with PyTorch's in place of those that are another right answer."""
-    pooling = call.family.startswith("aten.max_pool") and call.family.endswith("with_indices")
-    if call.used is None or not (pooling or call.family in ("aten.topk", "aten.sort")):
-        return actual
-    arguments = call.named(values)
-    source = arguments["self"]
-    if arguments.get("stable") or source.ndim == 0:
-        return actual
-    dim = -int(call.family[len("aten.max_pool")]) if pooling else arguments["dim"]
-
-    def is_right(picked: Tensor) -> bool:
-        wanted = output[0]
-        if arguments.get("sorted") is False:
-            picked, wanted = picked.sort(dim).values, wanted.sort(dim).values
-        return not distance(picked, wanted).any()
-
-    def points_right(indices: Tensor) -> bool:
-        flat, at = (source.flatten(dim), indices.flatten(dim)) if pooling else (source, indices)
-        axis = -1 if pooling else dim
-        if ((at < 0) | (at >= flat.shape[axis])).any():
-            return False
-        distinct = pooling or bool(at.sort(axis).values.diff(dim=axis).all())
-        return distinct and is_right(flat.gather(axis, at).reshape(indices.shape))
-
-    return [
-        output[position] if (points_right if position else is_right)(got) else got
-        for position, got in zip(call.used, actual, strict=True)
-    ]

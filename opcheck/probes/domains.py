@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcheck.fx import tensors
 from opcheck.fx.call import Call
+from opcheck.support.errors import InputError, root_cause
 
 Arguments = Mapping[str, Any]
 Domain = Callable[[Any, Arguments], Any]
@@ -227,5 +229,19 @@ def domains_for(call: Call, extra: Mapping[str, Mapping[str, Any]]) -> dict[str,
     namespace, _, name = call.family.partition(".")
     domains = dict(_BY_NAME.get(name, {})) if namespace in ("aten", "prims", "onnx") else {}
     for argument, domain in {**extra.get(call.family, {}), **extra.get(call.op, {})}.items():
-        domains[argument] = domain if callable(domain) else between(*domain)
+        domains[argument] = _users(domain, f"The domain of {argument} of {call.family}")
     return domains
+
+
+def _users(given: Any, name: str) -> Domain:
+    def domain(values: Any, arguments: Arguments) -> Any:
+        try:
+            valid = (given if callable(given) else between(*given))(values, arguments)
+        except Exception as error:
+            raise InputError(f"{name} raises {root_cause(error)}") from error
+        shapes = [[t.shape for t in tensors.tensors_in(each)] for each in (values, valid)]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"{name} must return tensors of the shapes that it was given.")
+        return valid
+
+    return domain

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
-from opcheck.probes import crash_guard
+from opcheck.isolation.forking import can_fork
 
 Fill = Callable[[Tensor], Tensor]
 """Gives unusual values in the shape of a real-valued tensor."""
@@ -20,6 +20,8 @@ _MOST_DRAWS = 64
 
 @dataclass(frozen=True)
 class EdgeClass:
+    """One kind of unusual value, for each kind of dtype that has it."""
+
     name: str
     floats: Fill | None = None
     integers: Fill | None = None
@@ -121,7 +123,7 @@ _LARGE_INTEGERS = _integers(
     0.6,
 )
 
-EDGE_CLASSES: tuple[EdgeClass, ...] = (
+_CLASSES: tuple[EdgeClass, ...] = (
     EdgeClass("all zeros", torch.zeros_like, torch.zeros_like, torch.zeros_like),
     EdgeClass("rows of zeros", _rows(0.0), _rows(0)),
     EdgeClass("signed zeros", _floats([0.0], 0.4), _integers(lambda _: [0], 0.4)),
@@ -142,7 +144,10 @@ EDGE_CLASSES: tuple[EdgeClass, ...] = (
         needs_integers=True,
     ),
 )
-if crash_guard.AVAILABLE:
-    # The smallest integer over -1 can kill eager PyTorch as well.
-    _LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
-    EDGE_CLASSES += (EdgeClass("integer limits", integers=_LIMITS, may_overflow=True),)
+_LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
+
+
+def edge_classes() -> tuple[EdgeClass, ...]:
+    """The smallest integer over -1 can kill eager PyTorch, which only a fork survives."""
+    limits = EdgeClass("integer limits", integers=_LIMITS, may_overflow=True)
+    return (*_CLASSES, limits) if can_fork() else _CLASSES

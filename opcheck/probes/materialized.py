@@ -10,6 +10,7 @@ import torch
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Call, Slot
+from opcheck.fx.graph import subgraphs_of
 from opcheck.probes.domains import Domain, away_from_zero, domains_for
 from opcheck.probes.symbols import Sizes
 
@@ -20,7 +21,13 @@ _LARGEST_ORDINARY_INTEGER = 9
 _PLAIN_DATA = ("self", "other", "input", "tensors", "src", "values", "a", "b", "min", "max")
 
 
+class ImpossibleSizes(Exception):
+    """The sizes chosen for a draw contradict each other."""
+
+
 class Materializer:
+    """Draws a call's inputs. It reseeds torch's global generator."""
+
     def __init__(self, seed: int, user_domains: Mapping[str, Mapping[str, Any]]) -> None:
         self._seed = seed
         self._user_domains = user_domains
@@ -60,6 +67,12 @@ class Materializer:
             if tensors.tensors_in(arguments.get(name))
         }
 
+    def knows_domain(self, call: Call) -> bool:
+        """Another library's op may have preconditions that no table here can know."""
+        inner = (site.call for graph in subgraphs_of(call) for site in graph.all_sites())
+        foreign = [each for each in (call, *inner) if is_foreign(each) and not each.is_control_flow]
+        return all(each is call and self.domains(call) for each in foreign)
+
     def may_crash_eager(self, call: Call) -> bool:
         """Whether the op is somebody else's code, or may take integers for addresses."""
         if is_foreign(call):
@@ -94,6 +107,8 @@ class Materializer:
         if not isinstance(metadata, torch.Tensor):
             return sizes.evaluate(metadata)
         shape = [sizes.evaluate(size) for size in metadata.shape]
+        if min(shape, default=0) < 0:
+            raise ImpossibleSizes
         return ordinary(shape, metadata.dtype)
 
 

@@ -4,19 +4,13 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from opcheck.reporting.ansi import is_terminal, printable
+from opcheck.support.progress import OnProgress, no_progress
 
 _BAR_WIDTH = 20
 _REDRAW_SECONDS = 0.1
-
-OnProgress = Callable[[str, int, int | None], None]
-"""Takes the activity, the steps done, and the steps in all if they are known."""
-
-
-def no_progress(activity: str, done: int, total: int | None) -> None:
-    pass
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ def render(
         definitions=definitions, runner=runner, tolerance=tolerance, seconds=seconds
     )
     # Only opcheck's own words and op names: an error's text could close the docstring.
-    what = re.sub(r"[^\w .,-]", "", f"{title} {finding.summary.partition(':')[0]}")
+    what = re.sub(r"[^\w .,-]", "", f"{title} {finding.symptom}")
     script = _script(f"{what}. Exits non-zero while that is so.", body)
     issue = _TEMPLATES.get_template("issue.md.jinja").render(
         title=what,

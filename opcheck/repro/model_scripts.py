@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.model.bisect import values_at
 from opcheck.exporter.declared_dims import declared_dims
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
+from opcheck.fx.trace import values_at
 from opcheck.judge.compare import magnitudes
 from opcheck.probes.materialized import ordinary
 from opcheck.repro import script as scripts

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.nodes.observations import Evidence
-from opcheck.checks.nodes.runner import Bench, Outcome, Trial
+from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.call import Call
 from opcheck.fx.graph import run_call
-from opcheck.probes.materialized import Materializer
+from opcheck.isolation.forking import isolated
+from opcheck.judge.node import NodeCase
+from opcheck.judge.outcome import Differs
 from opcheck.probes.symbols import Sizes
 from opcheck.repro import script as scripts
 from opcheck.repro import shrink
@@ -21,45 +23,46 @@ from opcheck.repro.script import Name, Script
 
 _MADE_UP_DRAWS = 3
 
+Shown = tuple[NodeCase, Differs]
 
-def with_made_up_values(
-    bench: Bench, evidence: Evidence, materializer: Materializer, sizes: Sizes
-) -> Evidence:
+
+def made_up(nodes: Examination, sizes: Sizes, case: NodeCase, difference: Differs) -> Shown | None:
     """The same failure without the model's own tensors, if made-up ones of their sizes show it."""
-    trial = evidence.trial
-    concrete = replace(trial.call, inputs=tuple(trial.values))
-    if evidence.made_up or concrete.is_control_flow or materializer.may_crash_eager(concrete):
-        return evidence
-    for draw in range(_MADE_UP_DRAWS):
-        with contextlib.suppress(Exception):
-            values = materializer.draw(concrete, sizes, draw)
-            other = replace(trial, values=values, output=run_call(trial.call, values))
-            outcome = bench.attempt(other)
-            if (outcome.rule, outcome.slight) == (evidence.outcome.rule, evidence.outcome.slight):
-                return Evidence(other, outcome, made_up=True)
-    return evidence
+    concrete = replace(case.call, inputs=tuple(case.values))
+    if concrete.is_control_flow or nodes.materializer.may_crash_eager(concrete):
+        return None
+    draws = (nodes.materializer.draw(concrete, sizes, draw) for draw in range(_MADE_UP_DRAWS))
+    shown = (_recurring(nodes.runner, replace(case, values=each), difference) for each in draws)
+    return next(filter(None, shown), None)
 
 
-def shrunk(bench: Bench, trial: Trial, outcome: Outcome, deadline: float) -> tuple[Trial, Outcome]:
-    best = trial, outcome
+def shrunk(runner: NodeRunner, case: NodeCase, difference: Differs, deadline: float) -> Shown:
+    best = case, difference
 
     def holds(example: shrink.Example) -> bool:
         nonlocal best
-        (call,), values = example.calls, example.values
-        try:
-            output = run_call(call, values)
-        except Exception:
-            return False
-        concrete = replace(call, inputs=tuple(values), output=output)
-        smaller = replace(trial, call=concrete, values=values, output=output)
-        found = bench.attempt(smaller)
-        if (found.rule, found.slight) != (outcome.rule, outcome.slight):
-            return False
-        best = smaller, found
-        return True
+        smaller = replace(case, call=example.call, values=example.values)
+        shown = _recurring(runner, smaller, difference, concrete=True)
+        best = shown or best
+        return shown is not None
 
-    shrink.shrink(shrink.Example([trial.call], trial.values), holds, deadline)
+    shrink.shrink(shrink.Example(case.call, case.values), holds, deadline)
     return best
+
+
+def _recurring(
+    runner: NodeRunner, case: NodeCase, difference: Differs, concrete: bool = False
+) -> Shown | None:
+    """Eager PyTorch may crash on shapes that no model would give the op, so it runs apart."""
+    try:
+        output = isolated(lambda: run_call(case.call, case.values), runner.options.timeout)
+    except Exception:
+        return None
+    call = replace(case.call, inputs=tuple(case.values), output=output) if concrete else case.call
+    outcome = runner.attempt(other := replace(case, call=call, output=output))
+    return (
+        (other, outcome) if isinstance(outcome, Differs) and difference.is_like(outcome) else None
+    )
 
 
 def static(call: Call, values: Sequence[Any], exporter: Exporter) -> Iterator[Script]:

@@ -25,6 +25,8 @@ class Name(str):
 
 @dataclass
 class Script:
+    """Code, and the files that it reads."""
+
     code: str = ""
     files: dict[str, bytes] = field(default_factory=dict)
 

@@ -15,7 +15,9 @@ Holds = Callable[["Example"], bool]
 
 @dataclass(frozen=True)
 class Example:
-    calls: Sequence[Call]
+    """A call and its inputs."""
+
+    call: Call
     values: Sequence[Any]
 
 
@@ -46,7 +48,7 @@ def _smaller(example: Example, size: int) -> Iterator[Example]:
     for length in dict.fromkeys(n for n in (1, 2, 4, (size + 1) // 2) if n < size):
         for start in (0, size - length):
             yield Example(
-                [_with_size(call, size, length) for call in example.calls],
+                _with_size(example.call, size, length),
                 [_narrowed(value, size, start, length) for value in example.values],
             )
 

@@ -2,233 +2,195 @@
 
 import contextlib
 import itertools
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-import onnx_ir as ir
 import torch
 from msgspec.structs import replace
 
-from opcheck.checks.findings import Findings
-from opcheck.checks.model.compare import ModelEvidence, WholeModel
-from opcheck.checks.model.first_wrong_stage import Ladder
-from opcheck.checks.nodes.observations import Evidence, Ledger, failure_key
-from opcheck.checks.nodes.runner import Bench, Outcome, Trial
-from opcheck.checks.nodes.verdicts import Verdicts
-from opcheck.config.options import Options, Tolerance
-from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+from opcheck.checks.cases import Case
+from opcheck.checks.failure import Failure, key_of
+from opcheck.checks.pipeline import Checked
+from opcheck.checks.record import RunRecord
+from opcheck.config.options import Tolerance
 from opcheck.exporter.lowering import Lowered
 from opcheck.fx import tensors
-from opcheck.fx.graph import Site
-from opcheck.judge.compare import Difference, align, outside_tolerance
-from opcheck.probes.materialized import Materializer
-from opcheck.probes.symbols import Sizes, symbols_in
-from opcheck.repro import folder as reproductions
-from opcheck.repro import model_scripts, node_scripts
+from opcheck.fx.program import Program
+from opcheck.judge.model import relative_allowance
+from opcheck.judge.node import NodeCase
+from opcheck.judge.outcome import Differs
+from opcheck.probes.symbols import symbols_in
+from opcheck.repro import folder, model_scripts, node_scripts, replay
 from opcheck.repro import script as scripts
 from opcheck.repro.inline_source import NotStandalone
 from opcheck.repro.model_scripts import Candidate
 from opcheck.repro.script import Script
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding
-from opcheck.routes.candidates import feeds_for
-from opcheck.routes.subject import Subject
-from opcheck.runtimes.protocol import Optimization, RuntimeFailure
+from opcheck.results.records import Finding, Result
+from opcheck.runtimes.protocol import Optimization
 from opcheck.runtimes.worker.client import Worker
-from opcheck.support.errors import root_cause
+from opcheck.support import debug
+from opcheck.support.errors import causes
 
 _SECONDS_IN_ALL = 90.0
 _SECONDS_TO_SHRINK = 3.0
 _PRIVATE = "Only values from your model show it, so the folder holds some: look before sharing."
 _FROZEN = "It runs the saved ONNX, so it shows a mended runtime but not a mended exporter."
-_EXPORT_RAISES = (rules.UNTRANSLATABLE.id, rules.EXPORT_FAILED.id)
 
 
-class Reproducer:
-    def __init__(self, subject: Subject, options: Options, worker: Worker, found: Findings) -> None:
-        self._subject = subject
-        self._options = options
-        self._worker = worker
-        self._found = found
-        self._deadline: float | None = None
+@dataclass(frozen=True)
+class Reproduction:
+    """A folder beside the log, or only a note on why there is none."""
 
-    def for_nodes(
-        self, bench: Bench, ledger: Ledger, verdicts: Verdicts, made_up: Materializer, sizes: Sizes
-    ) -> None:
-        """Errors first, in case the time runs out."""
-        places = [
-            (finding, site, index)
-            for site in ledger.records
-            for index, finding in enumerate(verdicts.findings(site))
-        ]
-        done: dict[tuple[str, ...], dict[str, str]] = {}
-        for finding, site, index in sorted(places, key=lambda place: messages.gravity(place[0])):
-            key = failure_key(site.call.op, finding)
-            if key not in done:
-                evidence = ledger.evidence.get(key)
-                done[key] = self._guarded(
-                    self._node, site, finding, evidence, bench, made_up, sizes
-                )
-            ledger.records[site].findings[index] = replace(finding, **done[key])
+    folder: str = ""
+    note: str = ""
 
-    def for_model(self, whole_model: WholeModel, ladder: Ladder) -> None:
-        for stage, evidence in whole_model.evidence.items():
-            findings = whole_model.findings
-            names = tuple(site.name for site in evidence.suspects)
-            for index, finding in enumerate(findings):
-                if (finding.stage, finding.suspects) == (stage, names):
-                    fields = self._guarded(self._model, finding, evidence, ladder)
-                    findings[index] = replace(finding, **fields)
-                    break
 
-    def for_export(self, finding: Finding) -> Finding:
-        def write() -> dict[str, str]:
-            candidates = model_scripts.from_module(self._subject, None)
-            return self._first_that_fails("the export", finding, candidates, "default", (0, 0))
+def add_reproductions(checked: Checked, worker: Worker, record: RunRecord) -> None:
+    """Errors come first, in case the time runs out."""
+    if not record.options.reproductions or not record.runtime.reproduction_code:
+        return
+    writer = _Writer(checked, worker, record)
+    written: dict[tuple[object, ...], Reproduction] = {}
+    for failure in sorted(
+        filter(_needs_its_own, checked.failures),
+        key=lambda each: (messages.gravity(each.finding), each.op is None, not each.made_up),
+    ):
+        if failure.key not in written:
+            written[failure.key] = writer.reproduce(failure)
 
-        return replace(finding, **self._guarded(write))
-
-    def _guarded(self, write: Any, *arguments: Any) -> dict[str, str]:
-        """The fields to add to a finding. Failing to reproduce it must not lose the finding."""
-        if not self._options.reproductions or not self._worker.describe().reproduction_code:
-            return {}
-        self._deadline = self._deadline or time.monotonic() + _SECONDS_IN_ALL
-        try:
-            torch.default_generator.manual_seed(self._options.seed % 2**63)
-            fields: dict[str, str] = write(*arguments)
-        except Exception as error:
-            cause = error if isinstance(error, NotStandalone) else root_cause(error)
-            return {"reproduction_note": f"No reproduction was written: {cause}."}
-        return fields
-
-    def _node(
-        self,
-        site: Site,
-        finding: Finding,
-        evidence: Evidence | None,
-        bench: Bench,
-        made_up: Materializer,
-        sizes: Sizes,
-    ) -> dict[str, str]:
-        exporter, op = self._subject.exporter, site.call.op
-        if evidence is None or finding.rule_id == rules.UNTRANSLATABLE.id:
-            call, values = site.call, made_up.draw(site.call, sizes, 0)
-            found = itertools.chain(
-                node_scripts.static(call, values, exporter),
-                node_scripts.dynamic(
-                    call, values, made_up.draw(call, sizes.doubled(), 0), exporter
-                ),
-            )
-            return self._first_that_fails(op, finding, ((s, False) for s in found), "none", (0, 0))
-
-        evidence = node_scripts.with_made_up_values(bench, evidence, made_up, sizes)
-        trial, outcome = evidence.trial, evidence.outcome
-        if outcome.rule not in (rules.TIMEOUT, rules.CRASH) and not trial.call.is_control_flow:
-            deadline = min(self._deadline or 0, time.monotonic() + _SECONDS_TO_SHRINK)
-            trial, outcome = node_scripts.shrunk(bench, trial, outcome, deadline)
-        private = not evidence.made_up and bool(tensors.tensors_in(trial.values))
-        finding = replace(finding, summary=outcome.summary, mismatch=outcome.mismatch)
-
-        def candidates() -> Iterator[Candidate]:
-            yield from (
-                (s, private) for s in node_scripts.static(trial.call, trial.values, exporter)
-            )
-            call, values = evidence.trial.call, evidence.trial.values
-            if symbols_in(call.inputs):
-                example = made_up.draw(call, sizes, 0)
-                yield from (
-                    (s, private) for s in node_scripts.dynamic(call, values, example, exporter)
-                )
-
-        tolerance = _node_tolerance(trial, outcome)
-        with contextlib.suppress(NotStandalone):
-            if outcome.rule is not rules.TIMEOUT:
-                return self._first_that_fails(op, finding, candidates(), "none", tolerance)
-        lowered = bench.lowered(trial.call)
-        assert isinstance(lowered, Lowered)
-        script = scripts.from_onnx(lowered.runnable, trial.values, trial.call.select(trial.output))
-        notes = [_FROZEN, *[_PRIVATE] * private]
-        return self._keep(op, finding, script, "none", tolerance, notes)
-
-    def _model(self, finding: Finding, evidence: ModelEvidence, ladder: Ladder) -> dict[str, str]:
-        case, exporter = evidence.case, self._subject.exporter
-        example = ladder.reference.example
-        resized = any(
-            getattr(a, "shape", a) != getattr(b, "shape", b)
-            for a, b in zip(example, case.inputs, strict=True)
+    def completed(result: Result) -> Result:
+        findings = tuple(
+            replace(finding, reproduction=found.folder, reproduction_note=found.note)
+            if (found := written.get(key_of(result.op, finding)))
+            else finding
+            for finding in result.findings
         )
-        program, suspects = ladder.program, evidence.suspects
-        if finding.stage == "decomposition":
-            program = ladder.captured
+        result = replace(result, findings=findings)
+        return replace(result, message=messages.fail_message(result)) if findings else result
+
+    record.results[:] = map(completed, record.results)
+
+
+def _needs_its_own(failure: Failure) -> bool:
+    is_warning_of_use = failure.case is None and failure.difference.rule.level == "warning"
+    is_users = failure.finding.rule_id == rules.TRAINING_MODE.id
+    return not (failure.finding.explained_by_nodes or is_warning_of_use or is_users)
+
+
+class _Writer:
+    def __init__(self, checked: Checked, worker: Worker, record: RunRecord) -> None:
+        self._checked = checked
+        self._worker = worker
+        self._record = record
+        self._exporter = checked.subject.exporter
+        self._deadline = time.monotonic() + _SECONDS_IN_ALL
+
+    def reproduce(self, failure: Failure) -> Reproduction:
+        """Failing to reproduce a failure must not lose it."""
+        torch.default_generator.manual_seed(self._record.options.seed % 2**63)
+        try:
+            if isinstance(failure.case, NodeCase):
+                return self._node(failure, failure.case)
+            if isinstance(failure.case, Case):
+                return self._model(failure, failure.case)
+            return self._untranslatable(failure) if failure.suspects else self._export(failure)
+        except NotStandalone as error:
+            cause = str(error)
+        except Exception as error:
+            debug.note_error("while writing a reproduction", error)
+            cause = f"writing it raised {type(causes(error)[-1]).__name__}"
+        return Reproduction(note=f"No reproduction was written: {cause}.")
+
+    def _export(self, failure: Failure) -> Reproduction:
+        candidates = model_scripts.from_module(self._checked.subject, None)
+        return self._first_that_shows("the export", failure, candidates, "default", (0, 0))
+
+    def _untranslatable(self, failure: Failure) -> Reproduction:
+        nodes, axes, call = self._checked.nodes, self._checked.axes, failure.suspects[0].call
+        if nodes is None or axes is None:
+            raise NotStandalone("the model was checked in parts")
+        values, doubled = (
+            nodes.materializer.draw(call, sizes, 0)
+            for sizes in (axes.example, axes.example.doubled())
+        )
+        found = itertools.chain(
+            node_scripts.static(call, values, self._exporter),
+            node_scripts.dynamic(call, values, doubled, self._exporter),
+        )
+        return self._first_that_shows(call.op, failure, ((s, False) for s in found), "none", (0, 0))
+
+    def _node(self, failure: Failure, full: NodeCase) -> Reproduction:
+        nodes, axes, difference = self._checked.nodes, self._checked.axes, failure.difference
+        if nodes is None or axes is None:
+            raise NotStandalone("the model was checked in parts")
+        made_up = failure.made_up
+        if not made_up and (other := node_scripts.made_up(nodes, axes.example, full, difference)):
+            (full, difference), made_up = other, True
+        case = full
+        if difference.rule not in (rules.TIMEOUT, rules.CRASH) and not case.call.is_control_flow:
+            deadline = min(self._deadline, time.monotonic() + _SECONDS_TO_SHRINK)
+            case, difference = node_scripts.shrunk(nodes.runner, case, difference, deadline)
+        private = not made_up and bool(tensors.tensors_in(case.values))
+        finding = replace(failure.finding, mismatch=difference.mismatch, detail=difference.detail)
+        smaller = Failure(finding, difference, op=failure.op)
+
+        def candidates() -> Iterator[Script]:
+            yield from node_scripts.static(case.call, case.values, self._exporter)
+            if symbols_in(full.call.inputs):
+                example = nodes.materializer.draw(full.call, axes.example, 0)
+                yield from node_scripts.dynamic(full.call, full.values, example, self._exporter)
+
+        op, tolerance = str(failure.op), _node_tolerance(case, difference)
+        with contextlib.suppress(NotStandalone):
+            if difference.rule is not rules.TIMEOUT:
+                found = ((script, private) for script in candidates())
+                return self._first_that_shows(op, smaller, found, "none", tolerance)
+        lowered = nodes.runner.lowered(case.call)
+        assert isinstance(lowered, Lowered)
+        script = scripts.from_onnx(lowered.runnable, case.values, case.call.select(case.output))
+        return self._keep(op, finding, script, "none", tolerance, [_FROZEN, *[_PRIVATE] * private])
+
+    def _model(self, failure: Failure, case: Case) -> Reproduction:
+        subject, route, stage = self._checked.subject, self._checked.route, failure.finding.stage
+        assert route is not None
+        example = tensors.leaves(subject.arguments)
+        pairs = list(zip(example, case.inputs, strict=True))
+        is_resized = any(getattr(a, "shape", a) != getattr(b, "shape", b) for a, b in pairs)
+        program, suspects = route.program, list(failure.suspects)
+        if stage == "decomposition":
+            program = Program(route.capture())
             suspects = model_scripts.on_the_same_lines(program, suspects)
         pieces = model_scripts.from_graph(
-            program, suspects, case.inputs, example if resized else None, exporter
+            program, suspects, case.inputs, example if is_resized else None, self._exporter
         )
-        candidates = itertools.chain(
-            () if finding.stage == "capture" else pieces,
-            model_scripts.from_module(
-                self._subject, None if case.inputs is example else case.inputs
-            ),
+        whole = model_scripts.from_module(
+            subject, None if all(a is b for a, b in pairs) else case.inputs
         )
-        relative = ladder.precision(finding.mismatch.output if finding.mismatch else None).relative
-        level: Optimization = "default" if finding.stage == "runtime-optimizer" else "none"
-        title = ", ".join(dict.fromkeys(site.call.op for site in evidence.suspects)) or "the model"
-        return self._first_that_fails(title, finding, candidates, level, (relative, relative))
+        candidates = itertools.chain(() if stage == "capture" else pieces, whole)
+        level: Optimization = "default" if stage == "runtime-optimizer" else "none"
+        title = ", ".join(dict.fromkeys(site.call.op for site in failure.suspects)) or "the model"
+        tolerance = _model_tolerance(program, failure.difference)
+        return self._first_that_shows(title, failure, candidates, level, tolerance)
 
-    def _first_that_fails(
+    def _first_that_shows(
         self,
         title: str,
-        finding: Finding,
+        failure: Failure,
         candidates: Iterable[Candidate],
         level: Optimization,
         tolerance: Tolerance,
-    ) -> dict[str, str]:
+    ) -> Reproduction:
+        timeout = self._record.options.timeout
         for script, private in candidates:
-            if time.monotonic() > (self._deadline or 0):
+            if time.monotonic() > self._deadline:
                 raise NotStandalone("the time for reproductions ran out")
-            if self._shows(script, finding, level, tolerance):
-                return self._keep(title, finding, script, level, tolerance, [_PRIVATE] * private)
+            outcome = replay.outcome_of(script, self._worker, level, tolerance, timeout)
+            if replay.shows(failure.difference, outcome):
+                notes = [_PRIVATE] * private
+                return self._keep(title, failure.finding, script, level, tolerance, notes)
         raise NotStandalone("no stand-alone script showed the same failure")
-
-    def _shows(
-        self, script: Script, finding: Finding, level: Optimization, tolerance: Tolerance
-    ) -> bool:
-        """Do what the script would, but with the runtime in the worker. Saves its ONNX too."""
-        with (
-            tempfile.TemporaryDirectory(dir=self._worker.folder) as folder,
-            reproductions.imported(script.code, script.files, Path(folder)) as defined,
-        ):
-            try:
-                expected = tensors.leaves(defined.expected())
-            except Exception:
-                return False
-            try:
-                forget_recurrent_kernels()
-                model = defined.export().model
-            except Exception:
-                return finding.rule_id in _EXPORT_RAISES
-            inputs = [value for value in defined.inputs if value is not None]
-        if finding.rule_id in _EXPORT_RAISES:
-            return False
-        for node in model.graph.all_nodes():
-            node.metadata_props.clear()  # It holds stack traces, with paths.
-        model.graph.metadata_props.clear()
-        script.files["model.onnx"] = content = ir.to_proto(model).SerializeToString()
-        try:
-            outputs = self._worker.run(
-                content, feeds_for(model, inputs), timeout=self._options.timeout, optimization=level
-            )
-        except RuntimeFailure:
-            return finding.mismatch is None
-        actual = list(map(tensors.from_array, outputs))
-        aligned = align(expected, actual)
-        if isinstance(aligned, Difference):
-            return finding.mismatch is None
-        pairs = zip(actual, aligned, strict=True)
-        return any(outside_tolerance(0, got, want, tolerance) for got, want in pairs)
 
     def _keep(
         self,
@@ -238,28 +200,37 @@ class Reproducer:
         level: Optimization,
         tolerance: Tolerance,
         notes: list[str],
-    ) -> dict[str, str]:
-        folder, files = reproductions.render(
+    ) -> Reproduction:
+        record = self._record
+        name, files = folder.render(
             title,
             finding,
             script.code,
             script.files,
-            runner=self._worker.describe().reproduction_code[level],
+            runner=record.runtime.reproduction_code[level],
             tolerance=tolerance,
-            versions=self._found.versions,
+            versions=record.versions,
             notes=notes,
-            seconds=self._options.timeout if finding.rule_id == rules.TIMEOUT.id else None,
+            seconds=record.options.timeout if finding.rule_id == rules.TIMEOUT.id else None,
         )
-        self._found.attachments.update({f"{folder}/{name}": data for name, data in files.items()})
-        return {"reproduction": folder, "reproduction_note": " ".join(notes)}
+        record.attachments.update({f"{name}/{file}": data for file, data in files.items()})
+        return Reproduction(name, " ".join(notes))
 
 
-def _node_tolerance(trial: Trial, outcome: Outcome) -> Tolerance:
+def _model_tolerance(program: Program, difference: Differs) -> Tolerance:
+    """Wide enough for a piece's rounding, and narrow enough for a fault in tiny values."""
+    dtypes = {dtype for site in program.live for dtype in site.call.dtypes}
+    relative = max([1e-3, *(8 * relative_allowance(d) for d in dtypes if d in tensors.HALVES)])
+    error = float(difference.mismatch.max_error) if difference.mismatch else 1.0
+    return relative, float(f"{min(relative, error / 10):.2g}")
+
+
+def _node_tolerance(case: NodeCase, difference: Differs) -> Tolerance:
     """One that draws the line at the worst element where the judge drew it."""
-    floats = [dtype.to_real() for dtype in trial.call.dtypes if dtype.to_real().is_floating_point]
+    floats = [dtype.to_real() for dtype in case.call.dtypes if dtype.to_real().is_floating_point]
     eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     rtol = eps * (4 if eps > 1e-4 else 100)
-    worst = outcome.mismatch and outcome.mismatch.worst
+    worst = difference.mismatch and difference.mismatch.worst
     if not worst or isinstance(worst.expected, str) or isinstance(worst.allowed, str):
         return rtol, rtol
     if worst.allowed == 0:

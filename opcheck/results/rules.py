@@ -238,8 +238,7 @@ RANDOM = _rule(
     "random",
     "none",
     "Random values cannot be compared",
-    "Shape and dtype match. If this is dropout, call model.eval() to get it checked; otherwise"
-    " pass the random numbers in as an input.",
+    "Shape and dtype match. Pass the random numbers in as an input to get the values checked.",
 )
 UNINITIALISED = _rule(
     3002,

@@ -1,96 +1,191 @@
-"""Running whole models, with their weights, in a worker."""
+"""The things that can be held against a reference: each can be run, and cut off at a node."""
 
 import contextlib
-import functools
-import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch.fx import Node
 
 from opcheck.exporter import fx_packing
+from opcheck.exporter.steps import computed_values
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.fx.trace import without_assertions
+from opcheck.judge.outcome import Differs
+from opcheck.results import rules
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
+from opcheck.support.errors import root_cause
 
-_TIMES_NODE_TIMEOUT = 5
+TIMES_NODE_TIMEOUT = 5
+"""A whole model gets this many times the seconds of a node."""
+
+_FAILURES = {
+    "error": (rules.RUNTIME_ERROR, "is rejected by the runtime"),
+    "missing-kernel": (rules.MISSING_KERNEL, "has no kernel in the runtime"),
+    "untranslatable": (rules.UNTRANSLATABLE, "cannot be converted by OpenVINO"),
+    "crash": (rules.CRASH, "crashes the runtime"),
+    "timeout": (rules.TIMEOUT, "does not finish in the runtime"),
+}
+
+
+def as_difference(failure: RuntimeFailure) -> Differs:
+    if failure.kind in ("crash", "timeout"):
+        return Differs(*_FAILURES[failure.kind], failure.text)
+    return Differs(*_FAILURES[failure.kind], quoted_error=failure.text)
+
+
+class Candidate(Protocol):
+    """Takes the leaves of the user's arguments, and gives the model's outputs or why it cannot."""
+
+    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs: ...
+
+    @property
+    def computed(self) -> Collection[Node]:
+        """The nodes of the decomposed graph at which it can be cut."""
+
+    def cut_at(self, nodes: Sequence[Node]) -> contextlib.AbstractContextManager["Candidate"]: ...
 
 
 @dataclass(frozen=True)
-class SavedModel:
-    path: Path
-    onnx: ir.Model | None = None
-    """None on the route that has no ONNX."""
+class EagerCandidate:
+    """A graph, run in PyTorch."""
 
-    @property
-    def feeds(self) -> Callable[[Sequence[Any]], dict[str, Any]]:
-        return functools.partial(feeds_for, self.onnx) if self.onnx else fx_packing.feeds_in_order
+    program: Program
+    computed: Collection[Node] = ()
 
-
-class ModelRunner:
-    def __init__(self, worker: Worker, program: Program, node_timeout: float) -> None:
-        self.worker = worker
-        self.timeout = node_timeout * _TIMES_NODE_TIMEOUT
-        self._program = program
-        self._numbers = itertools.count()
-        self._loading: threading.Thread | None = None
-
-    def save(self, model: ir.Model) -> SavedModel:
-        """With the weights in a file of their own, so that protobuf's 2 GB limit does not apply."""
-        path = self.worker.folder / f"model_{next(self._numbers)}.onnx"
-        ir.save(model, path, external_data=f"{path.name}.data")
-        return SavedModel(path, model)
-
-    def save_fx(self, outputs: Sequence[torch.fx.Node], *, static: bool = False) -> SavedModel:
-        path = self.worker.folder / f"model_{next(self._numbers)}.pt"
-        fx_packing.pack_program(self._program, outputs, path, static=static)
-        return SavedModel(path)
-
-    def load_in_background(self, saved: SavedModel) -> None:
-        def load() -> None:
-            # The run that follows meets any failure again, and reports it.
-            with contextlib.suppress(Exception):
-                self.worker.run(str(saved.path), None, timeout=self.timeout, optimization="default")
-
-        self._loading = threading.Thread(target=load, name="opcheck-load", daemon=True)
-        self._loading.start()
-
-    def run(
-        self,
-        saved: SavedModel,
-        inputs: Sequence[Any],
-        optimization: Optimization,
-        runtime: str | None = None,
-        timeout: float | None = None,
-    ) -> list[torch.Tensor] | RuntimeFailure:
-        if self._loading:
-            self._loading.join()
+    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs:
         try:
-            outputs = self.worker.run(
-                str(saved.path),
-                saved.feeds(self._program.onnx_inputs(inputs)),
-                timeout=timeout or self.timeout,
-                optimization=optimization,
-                runtime=runtime,
-            )
+            outputs = self.program.run(inputs, without_assertions)
+        except Exception as error:
+            return Differs(rules.RUNTIME_ERROR, "raises in PyTorch", "", root_cause(error))
+        return [tensors.as_real(torch.as_tensor(output)) for output in outputs]
+
+    def cut_at(self, nodes: Sequence[Node]) -> contextlib.AbstractContextManager[Candidate]:
+        raise NotImplementedError("it computes no node that it could be cut at")
+
+
+@dataclass(frozen=True)
+class Host:
+    """The worker that runs the whole models of one program."""
+
+    worker: Worker
+    program: Program
+    timeout: float
+
+    def new_path(self, suffix: str) -> Path:
+        return self.worker.folder / f"{uuid.uuid4().hex}{suffix}"
+
+    def save(self, model: ir.Model) -> "OnnxCandidate":
+        """With the weights in a file of their own, so that protobuf's 2 GB limit does not apply."""
+        path = self.new_path(".onnx")
+        ir.save(model, path, external_data=f"{path.name}.data")
+        return OnnxCandidate(self, path, model)
+
+    def load(self, path: Path) -> "OnnxCandidate":
+        return OnnxCandidate(self, path, ir.load(path))
+
+    def pack(self, outputs: Sequence[Node], *, static: bool = False) -> "FxCandidate":
+        fx_packing.pack_program(self.program, outputs, path := self.new_path(".pt"), static=static)
+        return FxCandidate(self, path)
+
+    def preload(self, path: Path) -> None:
+        # The run that follows meets any failure again, and reports it.
+        with contextlib.suppress(RuntimeFailure):
+            self.worker.run(str(path), None, timeout=self.timeout, optimization="default")
+
+    def run(self, path: Path, feeds: dict[str, Any], **how: Any) -> list[torch.Tensor] | Differs:
+        try:
+            outputs = self.worker.run(str(path), feeds, timeout=self.timeout, **how)
         except RuntimeFailure as failure:
-            return failure
+            return as_difference(failure)
         return [tensors.from_array(output).clone() for output in outputs]
 
 
-@contextlib.contextmanager
-def removed_afterwards(saved: SavedModel) -> Iterator[SavedModel]:
-    try:
-        yield saved
-    finally:
-        for path in saved.path.parent.glob(f"{saved.path.name}*"):
-            with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
-                path.unlink()
+@dataclass(frozen=True)
+class OnnxCandidate:
+    """An ONNX file in a runtime."""
+
+    host: Host
+    path: Path
+    model: ir.Model
+    optimization: Optimization = "default"
+    runtime: str | None = None
+    """If not the worker's own."""
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """Feeds for inputs that stand in for nodes."""
+
+    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs:
+        feeds = feeds_for(self.model, self.host.program.onnx_inputs(inputs)) | dict(self.given)
+        how = {"optimization": self.optimization, "runtime": self.runtime}
+        return self.host.run(self.path, feeds, **how)
+
+    @cached_property
+    def computed(self) -> dict[Node, str]:
+        names = computed_values(self.model)
+        return {node: names[node.name] for node in _values(self.host.program) if node.name in names}
+
+    @contextlib.contextmanager
+    def cut_at(self, nodes: Sequence[Node]) -> Iterator[Candidate]:
+        cut = self.model.clone()
+        values = ir.convenience.create_value_mapping(cut.graph)
+        cut.graph.outputs.clear()
+        cut.graph.outputs.extend(values[self.computed[node]] for node in nodes)
+        saved = self.holding(RemoveUnusedNodesPass()(cut).model)
+        with _removed_afterwards(saved.path):
+            yield saved
+
+    def at(self, optimization: Optimization) -> "OnnxCandidate":
+        return replace(self, optimization=optimization)
+
+    def holding(self, model: ir.Model) -> "OnnxCandidate":
+        return replace(self, path=self.host.save(model).path, model=model)
+
+    def given_values(self, values: Mapping[Node, Any]) -> "OnnxCandidate":
+        """The model with these nodes as inputs, which get PyTorch's values."""
+        model, given = self.model.clone(), dict(self.given)
+        by_name = ir.convenience.create_value_mapping(model.graph)
+        for node, value in values.items():
+            old = by_name[self.computed[node]]
+            array = given[name := f"given_{node.name}"] = tensors.to_array(value)
+            new = ir.val(name, ir.tensor(array).dtype, list(array.shape))
+            model.graph.inputs.append(new)
+            # Through a node, which keeps the old name and may be an output.
+            model.graph.insert_after(old.producer(), copy := ir.node("Identity", [new]))
+            ir.convenience.replace_all_uses_with(old, copy.outputs[0], replace_graph_outputs=True)
+            copy.outputs[0].name, copy.outputs[0].type, old.name = old.name, new.type, f"{name}_old"
+            copy.outputs[0].metadata_props.update(old.metadata_props)
+            old.metadata_props.clear()
+        return replace(self.holding(RemoveUnusedNodesPass()(model).model), given=given)
+
+
+@dataclass(frozen=True)
+class FxCandidate:
+    """A packed FX graph, or a blob, in OpenVINO."""
+
+    host: Host
+    path: Path
+
+    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs:
+        feeds = fx_packing.feeds_in_order(self.host.program.onnx_inputs(inputs))
+        return self.host.run(self.path, feeds, optimization="default")
+
+    @cached_property
+    def computed(self) -> set[Node]:
+        return set(_values(self.host.program))
+
+    @contextlib.contextmanager
+    def cut_at(self, nodes: Sequence[Node]) -> Iterator[Candidate]:
+        packed = self.host.pack(nodes)
+        with _removed_afterwards(packed.path):
+            yield packed
 
 
 def feeds_for(model: ir.Model, values: Sequence[Any]) -> dict[str, Any]:
@@ -98,3 +193,19 @@ def feeds_for(model: ir.Model, values: Sequence[Any]) -> dict[str, Any]:
         str(declared.name): tensors.to_array(value, declared.dtype and declared.dtype.numpy())
         for declared, value in zip(model.graph.inputs, values, strict=False)
     }
+
+
+def _values(program: Program) -> Iterator[Node]:
+    for node in program.graph.nodes:
+        if node.op == "call_function" and not isinstance(node.meta.get("val"), tuple | list):
+            yield node
+
+
+@contextlib.contextmanager
+def _removed_afterwards(path: Path) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for each in path.parent.glob(f"{path.name}*"):
+            with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
+                each.unlink()

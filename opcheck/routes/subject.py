@@ -1,24 +1,38 @@
 """What is to be checked."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from opcheck.exporter.steps import Exporter
-from opcheck.results.base import Location
+from opcheck.exporter.declared_dims import DeclaredDim, declared_dims
+from opcheck.exporter.steps import Arguments, Exporter, split_arguments
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A model with its example inputs, and the way in which it is exported."""
+
     model: Any
     """A module, or an exported program where there is none."""
     args: Any
     exporter: Exporter
-    origin: Location | None
-    """Where to point when a result has no line of its own."""
-    exported: torch.onnx.ONNXProgram | Exception | None
-    """What the export returned or raised. None if no runtime needs ONNX."""
-    file: Path | None = None
-    """Where it was saved, weights included."""
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.model, torch.nn.Module)
+
+    @cached_property
+    def arguments(self) -> Arguments | None:
+        """None for a program that has kept no example."""
+        if self.is_module:
+            return self.exporter.arguments(self.model, self.args)[0]
+        given = split_arguments(self.args, self.exporter.settings.get("kwargs"))
+        return given if any(given) else self.model.example_inputs
+
+    @cached_property
+    def declared_dims(self) -> dict[tuple[int, int | None], DeclaredDim]:
+        if not self.is_module:
+            return {}
+        return declared_dims(self.model, *self.exporter.arguments(self.model, self.args))

@@ -9,23 +9,19 @@ from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
 from opcheck.batch.sweep.samples import Sample, samples_of
-from opcheck.checks.findings import Findings
-from opcheck.checks.nodes.activations import Walker
-from opcheck.checks.nodes.observations import Ledger
-from opcheck.checks.nodes.runner import Bench
-from opcheck.checks.nodes.synthetic import MadeUpProbes
-from opcheck.checks.nodes.verdicts import Verdicts
-from opcheck.checks.session import package_versions, record
+from opcheck.checks.nodes.program import check_program
+from opcheck.checks.nodes.runner import NodeRunner
+from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import source, tensors
 from opcheck.fx.program import Program
-from opcheck.isolation import state as isolation
-from opcheck.probes.shapes import DynamicAxes
+from opcheck.isolation.quiet import quiet
 from opcheck.report import Report
-from opcheck.reporting.progress_bar import no_progress
-from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Result, Sweep
+from opcheck.results import messages
+from opcheck.results.records import Result, Sweep
+from opcheck.routes.dynamo import OnnxLowering
+from opcheck.routes.route import ExportFailure
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause
 
@@ -42,26 +38,18 @@ def sweep_job(
     chosen = Options(**options)
     exporter = Exporter({"opset_version": opset})
     translated = exporter.translated_aten_ops()
-    found = Findings(versions=package_versions())
+    record = RunRecord(run_name(dtype, opset), chosen)
     # Jobs run side by side, and the samples are too small to gain from threads.
     torch.set_num_threads(1)
-    with (
-        Worker(chosen.runtime, chosen.runtime_settings) as worker,
-        isolation.quiet(),
-        torch.no_grad(),
-    ):
-        description = worker.describe()
-        found.versions.update(description.versions)
-        found.runtime_settings = description.settings
+    with Worker(chosen.runtime, chosen.runtime_settings) as worker, quiet(), torch.no_grad():
+        record.runtime = worker.describe()
         for name in names:
             torch.manual_seed(chosen.seed)
-            try:
+            with record.guard(f"sweeping {name}"):
                 samples = samples_of(name, getattr(torch, dtype), most, translated)
-                found.results += _check(samples, Bench(exporter, worker, chosen), found.errors)
-            except Exception as error:
-                found.errors.append(f"while sweeping {name}: {root_cause(error)}")
-    run = record(run_name(dtype, opset), chosen, {}, found)
-    return Report((replace(run, sweep=Sweep(dtype=dtype, opset=opset, translated=translated)),))
+                runner = NodeRunner(OnnxLowering(exporter), worker, chosen)
+                record.results += _check(samples, runner, record)
+    return record.report(sweep=Sweep(dtype=dtype, opset=opset, translated=translated))
 
 
 class SampleModule(torch.nn.Module):
@@ -87,39 +75,25 @@ class _Batch(torch.nn.ModuleList):
         return [call(each) for call, each in zip(self, inputs, strict=True)]
 
 
-def _check(samples: Sequence[Sample], bench: Bench, errors: list[str]) -> Iterator[Result]:
+def _check(samples: Sequence[Sample], runner: NodeRunner, record: RunRecord) -> Iterator[Result]:
     if not samples:
         return
     inputs = [[t.detach().clone() for t in tensors.tensors_in((s.args, s.kwargs))] for s in samples]
     stage = "capture"
     try:
-        captured = bench.exporter.capture(_Batch(map(SampleModule, samples)), (inputs,))
+        captured = runner.exporter.capture(_Batch(map(SampleModule, samples)), (inputs,))
         stage = "decomposition"
-        program = Program(bench.exporter.decompose(captured))
+        program = Program(runner.exporter.decompose(captured))
     except Exception as error:
         if len(samples) == 1:
             yield _raised(samples[0], stage, error)
         else:
             size = 1 if len(samples) <= _MOST_TRIED_ONE_BY_ONE else (len(samples) + 1) // 2
             for start in range(0, len(samples), size):
-                yield from _check(samples[start : start + size], bench, errors)
+                yield from _check(samples[start : start + size], runner, record)
         return
 
-    ledger = Ledger(program.sites, bench)
-    walker = Walker(program, bench, ledger)
-    probes = bench.options.probes
-    walker.find_untranslatable()
-    if "example" in probes:
-        walker.walk(list(itertools.chain(*inputs)), "example")
-    made_up = MadeUpProbes(program, DynamicAxes(program, {}), bench, ledger, no_progress)
-    if "materialized" in probes:
-        made_up.materialized()
-    if "edge" in probes:
-        made_up.edge([], walker.constants)
-    errors += ledger.errors
-
-    verdicts = Verdicts(program, bench, ledger, None, None)
-    verdicts.discount_unneeded_precision()
+    verdicts = check_program(program, list(itertools.chain(*inputs)), runner, record)
     for site in program.sites:
         position = source.module_of(site.node).partition(".")[0]
         sample = samples[int(position or 0)].name
@@ -128,13 +102,8 @@ def _check(samples: Sequence[Sample], bench: Bench, errors: list[str]) -> Iterat
 
 
 def _raised(sample: Sample, stage: str, error: Exception) -> Result:
-    finding = Finding(
-        rule_id=rules.EXPORT_FAILED.id,
-        level="error",
-        stage=stage,
-        probe="example",
-        summary=f"cannot be exported: {root_cause(error)}",
-    )
+    difference = ExportFailure(stage, root_cause(error)).difference
+    finding = difference.finding(stage=stage, probe="example", party="pytorch")
     inputs = tuple(str(tensors.info(t)) for t in tensors.tensors_in((sample.args, sample.kwargs)))
     fields = {"node": f"{sample.name}/export", "op": sample.op, "sample": sample.name}
     return messages.failed([finding], "node", inputs=inputs, **fields)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcheck.batch.sweep.extra_samples import EXTRA_ARGUMENTS
 from opcheck.fx import tensors
-from opcheck.isolation import state as isolation
+from opcheck.isolation.quiet import quiet
 from opcheck.support.errors import InputError
 
 _MOST_PER_VARIANT = 2
@@ -39,7 +39,7 @@ def operators() -> dict[str, Any]:
     """OpInfos by name, such as ``nn.functional.gelu`` and ``div.trunc_rounding``."""
     try:
         # Importing it seeds the generators.
-        with isolation.quiet(), isolation.random_state_kept():
+        with quiet(), torch.random.fork_rng([]):
             from torch.testing._internal.common_methods_invocations import op_db
     except ModuleNotFoundError as error:
         raise InputError(

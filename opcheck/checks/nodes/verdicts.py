@@ -1,72 +1,54 @@
-"""From what the probes showed about a node to its result."""
+"""From what the probes showed about a node to its result. It changes no observation."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import onnx_ir as ir
 import torch
-from msgspec.structs import replace
 
-from opcheck.checks.nodes.activations import tolerance_at
-from opcheck.checks.nodes.observations import Ledger
-from opcheck.checks.nodes.runner import Bench, Outcome
-from opcheck.exporter.steps import computed_values
+from opcheck.checks.failure import Failure, changed
+from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
-from opcheck.fx.program import Program
+from opcheck.judge import op_traits
+from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Result, Verdict
+from opcheck.routes.route import NodeEvidence, Route
 
 _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
-REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
-_NO_OUTPUT = (*REFUSALS, rules.UNTRANSLATABLE.id, rules.CRASH.id)
 
 
 @dataclass
 class Verdicts:
-    program: Program
-    bench: Bench
-    ledger: Ledger
-    origin: Location | None
-    shipped: ir.Model | None
-    """None if the export raised, or the route has no ONNX."""
-    shipped_ran_example: bool = False
+    """Weighs each node's failures against what the whole model showed."""
+
+    nodes: Examination
+    origin: Location | None = None
+    route: Route | None = None
+    """None where there is no whole model."""
+    model_ran_example: bool = False
     model_verdict: Verdict = "bypass"
+    in_training: bool = False
 
-    def findings(self, site: Site) -> list[Finding]:
-        """The node's findings that are its own, and that reach the user's model."""
-        return [] if self._excuse(site) else self.ledger.records[site].findings
-
-    def discount_unneeded_precision(self) -> None:
-        """A float64 node that is right only to float32 does no harm where no float64 comes out.
-
-        Unless the error grows on its way, which the whole model shows. Else it is a warning.
-        """
-        if self.model_verdict == "fail":
-            return
-        wide = [node for node in self.program.outputs if _is_double(node.meta.get("val"))]
-        needed = self.program.sites_behind(wide)
-        for site, record in self.ledger.records.items():
-            if site not in needed and tolerance_at(site, self.bench.options) is None:
-                harmless = [f for f in record.findings if _is_float32_rounding(site, f)]
-                record.findings = [f for f in record.findings if f not in harmless]
-                if self.model_verdict == "bypass":
-                    record.findings += [replace(finding, level="warning") for finding in harmless]
+    def failures(self, site: Site) -> list[Failure]:
+        """The node's failures that are its own, and that reach the user's model."""
+        failures = self._weighed(site)
+        return [] if self._excuse(site, failures) else failures
 
     def result(self, site: Site, name: str = "") -> Result:
-        record, call = self.ledger.records[site], site.call
-        lowered = self.bench.lowered(call)
+        observed, call = self.nodes.observed[site], site.call
+        lowered = self.nodes.runner.lowered(call)
         fields: dict[str, Any] = {
             "node": name or site.name,
             "op": call.op,
             "module": source.module_of(site.node),
-            "onnx_ops": () if isinstance(lowered, Outcome) else lowered.ops,
+            "onnx_ops": () if isinstance(lowered, Differs) else lowered.ops,
         }
-        excuse = self._excuse(site)
-        if record.compared_on and not record.findings and not excuse:
-            compared_on = tuple(record.compared_on)
+        failures, compared_on = self._weighed(site), tuple(observed.compared_on)
+        excuse = self._excuse(site, failures)
+        if compared_on and not failures and not excuse:
             return messages.passed(rules.NODE_PASS, "node", compared_on=compared_on, **fields)
 
         fields.update(
@@ -75,58 +57,65 @@ class Verdicts:
             stack=source.stack_of(site.node),
             inputs=tuple(str(tensors.info(value)) for value in call.inputs),
         )
-        if record.findings and not excuse:
-            text = "" if isinstance(lowered, Outcome) else lowered.text
-            compared_on = tuple(record.compared_on)
-            return messages.failed(
-                record.findings, "node", onnx=text, compared_on=compared_on, **fields
-            )
-        bypass = excuse or record.bypass or Outcome(rules.NO_VALID_INPUTS)
-        return messages.bypassed(bypass.rule, "node", bypass.summary, **fields)
+        if failures and not excuse:
+            text = "" if isinstance(lowered, Differs) else lowered.text
+            findings = [failure.finding for failure in failures]
+            return messages.failed(findings, "node", onnx=text, compared_on=compared_on, **fields)
+        why = excuse or observed.bypass or Inconclusive(rules.NO_VALID_INPUTS)
+        detail = why.detail
+        if why.rule is rules.RANDOM and self.in_training and op_traits.is_in_training(call):
+            detail = "call model.eval() to get it checked"
+        return messages.bypassed(why.rule, "node", detail, quoted_error=why.quoted_error, **fields)
 
-    def _excuse(self, site: Site) -> Outcome | None:
-        record = self.ledger.records[site]
-        inner = (each for graph in site.subgraphs for each in graph.all_sites())
-        for each in inner:
-            gravest = min(self.findings(each), key=messages.gravity, default=None)
-            if gravest and (gravest.level == "error" or (record.findings and not record.has_error)):
-                return Outcome(rules.SUBGRAPH_FAILS, each.name)
-        if not record.findings:
+    def _weighed(self, site: Site) -> list[Failure]:
+        """A float64 node that is right only to float32 does no harm where no float64 comes out.
+
+        Unless the error grows on its way, which the whole model shows. Else it is a warning.
+        """
+        failures = self.nodes.observed[site].failures
+        if failures and self.in_training and op_traits.is_in_training(site.call):
+            return [_blaming_the_mode(failures[0])]
+        if not failures or self.model_verdict == "fail" or site in self._behind_a_double:
+            return failures
+        if self.nodes.tolerance_at(site):
+            return failures
+        harmless = [f for f in failures if _is_float32_rounding(site, f.finding)]
+        warnings = [changed(f, level="warning") for f in harmless if self.model_verdict == "bypass"]
+        return [f for f in failures if not _is_float32_rounding(site, f.finding)] + warnings
+
+    def _excuse(self, site: Site, failures: list[Failure]) -> Inconclusive | None:
+        only_warnings = failures and all(f.finding.level != "error" for f in failures)
+        for inner in (each for graph in site.subgraphs for each in graph.all_sites()):
+            found = self.failures(inner) if inner in self.nodes.observed else []
+            if any(only_warnings or failure.finding.level == "error" for failure in found):
+                return Inconclusive(rules.SUBGRAPH_FAILS, inner.name)
+        if not failures:
             return None
-        first = record.findings[0]
-        alone = f"on its own it {first.summary}"
-        if self._needs_its_graph(site, record.findings):
-            return Outcome(rules.NEEDS_ITS_GRAPH, alone)
-        if first.rule_id == rules.UNTRANSLATABLE.id:
-            return None if self.shipped is None else Outcome(rules.TRANSLATION_NOT_GIVEN)
-        if site not in self.program.live or self._was_replaced(site, record.findings):
-            return Outcome(rules.NOT_IN_MODEL, alone)
-        return None
-
-    def _was_replaced(self, site: Site, findings: list[Finding]) -> bool:
-        """The runtime fails on the node alone, but the optimizer may have taken it out."""
-        if self.shipped is None or site.node not in self.program.graph.sites:
-            return False
-        folded = site.node not in self.program.varying and site.name not in self._shipped_names
-        if all(finding.rule_id in REFUSALS for finding in findings):
-            ran = self.shipped_ran_example and self.model_verdict != "fail"
-            return findings[0].probe == "example" if ran else folded
-        # A wrong translation is folded into a wrong constant, but the runtime takes no part.
-        only_the_runtime = all(finding.stage == "runtime" for finding in findings)
-        return folded and only_the_runtime and self.model_verdict == "pass"
-
-    def _needs_its_graph(self, site: Site, findings: list[Finding]) -> bool:
-        """Without ONNX, the runtime folds and rewrites out of sight: only the model can tell."""
-        on_top = site.node in self.program.graph.sites
-        if self.bench.takes_onnx or self.model_verdict != "pass" or not on_top:
-            return False
-        if all(finding.rule_id in _NO_OUTPUT for finding in findings):
-            return self.shipped_ran_example and findings[0].probe == "example"
-        return site.node not in self.program.varying
+        evidence = NodeEvidence(
+            site.node,
+            tuple(failure.difference for failure in failures),
+            frozenset(failure.finding.stage for failure in failures),
+            failures[0].finding.probe == "example",
+            self.model_ran_example,
+            self.model_verdict,
+        )
+        if self.route and (excuse := self.route.excuse(evidence)):
+            return excuse
+        # The exporter translates even a node that nothing reads.
+        stops_export = failures[0].difference.rule is rules.UNTRANSLATABLE
+        is_dead = site not in self.nodes.program.live and not stops_export
+        return evidence.bypass(rules.NOT_IN_MODEL) if is_dead else None
 
     @cached_property
-    def _shipped_names(self) -> dict[str, str]:
-        return computed_values(self.shipped) if self.shipped else {}
+    def _behind_a_double(self) -> set[Site]:
+        program = self.nodes.program
+        return program.sites_behind([n for n in program.outputs if _is_double(n.meta.get("val"))])
+
+
+def _blaming_the_mode(failure: Failure) -> Failure:
+    rule = rules.TRAINING_MODE
+    texts = {"attribution": "", "attribution_error": "", "advice": rule.help, "translation": ""}
+    return changed(failure, rule_id=rule.id, stage="capture", party="model", **texts)
 
 
 def _is_double(value: Any) -> bool:

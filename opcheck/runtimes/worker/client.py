@@ -5,6 +5,7 @@ once torch has started threads.
 """
 
 import contextlib
+import os
 import pickle
 import signal
 import subprocess
@@ -26,7 +27,7 @@ _WATCH_INTERVAL_SECONDS = 0.1
 
 
 class Worker:
-    """Starts at once, in the background, and again after a crash."""
+    """Starts at once, and again after a crash. A forked child may take it over."""
 
     def __init__(self, runtime: str, options: Mapping[str, str]) -> None:
         catalogue.require_known(runtime)
@@ -141,8 +142,8 @@ class _Process:
         self._deadline: float | None = None
         self._timed_out = False
         self._ended = threading.Event()
-        self._watchdog = threading.Thread(target=self._watch, name="opcheck-watchdog", daemon=True)
-        self._watchdog.start()
+        self._watchdog: threading.Thread | None = None
+        self._owner = os.getpid()
 
     def send(self, request: object) -> None:
         # A dead worker is reported by the receive that follows.
@@ -151,6 +152,10 @@ class _Process:
 
     def receive(self, timeout: float) -> Any:
         self._deadline = time.monotonic() + timeout
+        if not (self._watchdog and self._watchdog.is_alive()):  # A fork leaves threads behind.
+            self._ended = threading.Event()
+            self._watchdog = threading.Thread(target=self._watch, name="opcheck", daemon=True)
+            self._watchdog.start()
         try:
             reply = self._receiver.receive()
         except (EOFError, pickle.UnpicklingError):
@@ -167,9 +172,10 @@ class _Process:
 
     def kill(self) -> None:
         self._ended.set()
-        self._child.kill()
+        self._terminate()
         self._child.wait()
-        self._watchdog.join()
+        if self._watchdog:
+            self._watchdog.join()
         for stream in (self._sender, *self._pipes):
             with contextlib.suppress(OSError):
                 stream.close()
@@ -179,5 +185,12 @@ class _Process:
             deadline = self._deadline
             if deadline is not None and time.monotonic() > deadline:
                 self._timed_out = True
-                self._child.kill()
+                self._terminate()
                 return
+
+    def _terminate(self) -> None:
+        if os.getpid() == self._owner:
+            self._child.kill()
+        else:  # Popen takes a process that is not its own child for dead.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._child.pid, signal.SIGKILL)

@@ -1,0 +1,189 @@
+"""The checking side of an export: from its graphs to a report, for each runtime in turn."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcheck.api.targets import Target
+from opcheck.checks.blocked.report import check_blocked
+from opcheck.checks.module_runs import ModuleRunner
+from opcheck.checks.oracle import ModuleOracle
+from opcheck.checks.pipeline import Checked, check_export
+from opcheck.checks.record import RunRecord
+from opcheck.config.options import Options
+from opcheck.exporter import compat, fx_packing
+from opcheck.exporter.step_hook import Graphs
+from opcheck.exporter.steps import Exporter
+from opcheck.fx import tensors
+from opcheck.fx.program import Program
+from opcheck.isolation.forking import can_fork
+from opcheck.isolation.helper import NotPortable
+from opcheck.isolation.link import Link
+from opcheck.isolation.snapshot import Copies, Pristine, Request
+from opcheck.report import Report, joined
+from opcheck.repro.writer import add_reproductions
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host, OnnxCandidate
+from opcheck.routes.dynamo import DynamoRoute
+from opcheck.routes.openvino_fx import FxRoute
+from opcheck.routes.route import ExportFailure, Route
+from opcheck.routes.shipment import Shipment
+from opcheck.routes.subject import Subject
+from opcheck.runtimes.registry import OPENVINO_FX
+from opcheck.runtimes.worker.client import Worker
+from opcheck.support.errors import root_cause
+from opcheck.support.progress import OnProgress
+
+_WITHOUT_FORK = "Without fork, the integer limits were left out of the edge values."
+
+
+def subject_of(target: Target) -> Subject:
+    return Subject(target.model, target.args, Exporter(target.export_kwargs))
+
+
+def module_to_keep(target: Target, seed: int) -> tuple[ModuleRunner, list[Request]]:
+    """For a snapshot: the module with its example, and the runs that it can start on."""
+    arguments = subject_of(target).arguments
+    assert arguments is not None
+    has_data = tensors.has_data([arguments, target.model.state_dict()])
+    return ModuleRunner(target.model, arguments), ModuleOracle.first_requests(seed) * has_data
+
+
+class _Blocked(Exception):
+    """Capture or decomposition raised. Its arguments are the stage and the error."""
+
+
+@dataclass
+class Checker:
+    """Checks one export, which may still be running in another process."""
+
+    target: Target
+    each_runtime: Sequence[Options]
+    workers: Sequence[Sequence[Worker]]
+    """For each runtime: one for the nodes, and perhaps another for the whole model."""
+    receive: Callable[[], Shipment]
+    graphs: Graphs = field(default_factory=Graphs)
+    raised: Exception | None = None
+    """What the export raised, if it has ended so."""
+    pristine: Pristine | None = None
+    in_users_process: bool = False
+    _cannot_repeat: str = ""
+
+    def run(self, progress: OnProgress) -> Report:
+        compat.leave_export()
+        self._subject = subject = subject_of(self.target)
+        if self.graphs.registry is not None:
+            subject.exporter.registry = self.graphs.registry
+        if subject.is_module and not (self.pristine or can_fork() or self.in_users_process):
+            self.pristine = Copies(module_to_keep(self.target, 0)[0])
+
+        records, checks = [], []
+        for options, workers in zip(self.each_runtime, self.workers, strict=True):
+            name, origin = str(self.target.name), self.target.origin
+            records.append(record := RunRecord(name, options, origin, self.target.export_kwargs))
+            with record.guard("checking the export"):
+                record.runtime = workers[0].describe()
+                checks.append((self._check(workers, record, progress), workers[0], record))
+            if self._cannot_repeat:
+                raise NotPortable(self._cannot_repeat)
+            if "edge" in options.probes and not can_fork():
+                record.caveats.append(_WITHOUT_FORK)
+        if any(checked.failures for checked, *_ in checks) and not self.in_users_process:
+            if isinstance(progress, Link):
+                progress.send_draft(joined([record.report() for record in records]))
+            progress("Writing reproductions", 0, None)
+            for checked, worker, record in checks:
+                with record.guard("writing reproductions"), _plain_modes():
+                    add_reproductions(checked, worker, record)
+        return joined([record.report() for record in records])
+
+    def _check(self, workers: Sequence[Worker], record: RunRecord, progress: OnProgress) -> Checked:
+        subject, made_up = self._subject, not self.in_users_process
+        try:
+            route = self._route(workers, record.options)
+        except _Blocked as blocked:
+            stage, error = blocked.args
+            failures = check_blocked(subject, stage, error, workers[0], record, progress)
+            return Checked(subject, failures=failures)
+        with _plain_modes():
+            return check_export(
+                subject, route, workers[0], record, progress, self.pristine, made_up_inputs=made_up
+            )
+
+    def _route(self, workers: Sequence[Worker], options: Options) -> Route:
+        subject, exporter = self._subject, self._subject.exporter
+        timeout = options.timeout * TIMES_NODE_TIMEOUT
+        if options.runtime == OPENVINO_FX:
+            with _step("capture"):
+                captured = exporter.capture(subject.model, subject.args, for_onnx=False)
+            with _step("decomposition"):
+                program = Program(fx_packing.plain_aten(captured))
+            return FxRoute(exporter, Host(workers[-1], program, timeout), lambda: captured)
+
+        graphs = self._graphs()
+        host = Host(workers[-1], Program(graphs.decomposed), timeout)
+        arrival: Future[Shipment] = Future()
+
+        def receive() -> None:
+            """A worker of its own loads the model while the nodes are still being checked."""
+            shipment = self._shipment
+            with contextlib.suppress(Exception):
+                if len(workers) > 1 and isinstance(shipment, Path):
+                    host.preload(shipment)
+            arrival.set_result(shipment)
+
+        def shipped() -> OnnxCandidate | ExportFailure:
+            if isinstance(shipment := arrival.result(), Exception):
+                raise shipment
+            return host.load(shipment) if isinstance(shipment, Path) else shipment
+
+        threading.Thread(target=receive, name="opcheck-load", daemon=True).start()
+        return DynamoRoute(exporter, host, lambda: graphs.captured, shipped)
+
+    def _graphs(self) -> Graphs:
+        graphs, subject = self.graphs, self._subject
+        if graphs.decomposed is not None:
+            return graphs
+        try:
+            if self.raised and graphs.is_watched:
+                raise _Blocked("decomposition" if graphs.captured else "capture", self.raised)
+            with _step("capture"):
+                graphs.captured = subject.exporter.capture(subject.model, subject.args)
+            with _step("decomposition"):
+                graphs.decomposed = subject.exporter.decompose(graphs.captured)
+        except _Blocked as blocked:
+            if isinstance(self._shipment, Exception):
+                raise self._shipment from None
+            if isinstance(self._shipment, Path):  # The real export got through.
+                self._cannot_repeat = root_cause(blocked.args[1])
+                raise blocked.args[1] from None
+            raise
+        return graphs
+
+    @functools.cached_property
+    def _shipment(self) -> Shipment:
+        try:
+            return self.receive()
+        except Exception as error:
+            return error
+
+
+@contextlib.contextmanager
+def _step(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Blocked(stage, error) from error
+
+
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[Any]:
+    """A graph has its casts written out, and needs no gradients."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield

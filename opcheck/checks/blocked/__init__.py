@@ -1,0 +1,1 @@
+"""An export that raises before there is a graph."""

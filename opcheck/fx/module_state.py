@@ -1,0 +1,51 @@
+"""Marks of all that a module can remember, to tell what a call changed."""
+
+import collections
+import random
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+StateMarks = dict[str, tuple[str, Any]]
+"""By name: the kind (tensor, number or generator), and something that changes with the value."""
+
+_DEEPEST = 4
+_LONGEST = 64
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+
+
+def state_marks(model: torch.nn.Module) -> StateMarks:
+    marks: StateMarks = {
+        "Python's random": ("generator", hash(random.getstate())),
+        "numpy.random": ("generator", str(np.random.get_state()[2:])),
+    }
+    for path, module in model.named_modules():
+        own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
+        stored = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        for name, value in (*own.items(), *stored[0], *stored[1]):
+            _mark(f"{path}.{name}".lstrip("."), value, marks, _DEEPEST)
+    return marks
+
+
+def _mark(name: str, value: Any, marks: StateMarks, depth: int) -> None:
+    if isinstance(value, torch.Tensor):
+        marks[name] = "tensor", (id(value), 0 if value.is_inference() else value._version)
+    elif isinstance(value, bool | int | float | np.number):
+        marks[name] = "number", repr(value)
+    elif isinstance(value, np.random.Generator):
+        marks[name] = "generator", str(value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState):
+        marks[name] = "generator", str(value.get_state()[2:])
+    elif isinstance(value, random.Random):
+        marks[name] = "generator", hash(value.getstate())
+    elif depth and not isinstance(value, torch.nn.Module | types.ModuleType | type):
+        if isinstance(value, list | tuple | collections.deque):
+            parts = {f"[{index}]": item for index, item in enumerate(list(value)[-_LONGEST:])}
+        elif isinstance(value, dict):
+            parts = {f"[{key!r}]": item for key, item in list(value.items())[-_LONGEST:]}
+        else:
+            parts = {f".{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+        for suffix, item in parts.items():
+            _mark(name + suffix, item, marks, depth - 1)

@@ -1,0 +1,90 @@
+"""Running work outside the user's process, by the fastest way that is safe for its model."""
+
+import contextlib
+import importlib
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from opcheck.isolation.forking import Fork, can_fork
+from opcheck.isolation.helper import Helper
+from opcheck.isolation.link import Died, Link
+from opcheck.support.progress import OnProgress, no_progress
+
+# Seconds of imports, which each child would otherwise pay again.
+_SLOW_IMPORTS = (
+    "torch._dynamo",
+    "torch.export._trace",
+    "onnxscript.function_libs.torch_lib.ops",
+    "onnxscript.optimizer",
+    "opcheck.api.checker",
+)
+
+exporting = threading.RLock()
+"""Held while torch exports in this process. It patches much, and a child must not inherit that."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=exporting._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def can_fork_with(*values: Any) -> bool:
+    """A forked child cannot read a tensor that is on a GPU."""
+    return can_fork() and all(each.device.type in ("cpu", "meta") for each in _tensors(values))
+
+
+def preload() -> None:
+    for name in _SLOW_IMPORTS:
+        with contextlib.suppress(Exception):  # The child meets it again, and reports it.
+            importlib.import_module(name)
+
+
+def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = False) -> Any:
+    """A ``Fork``, else a ``Helper``. That raises ``NotPortable`` if the work cannot be copied."""
+    if not can_fork_with(*holding):
+        return Helper(work)
+    with exporting:
+        preload()
+        return Fork(work, same_thread=same_thread)
+
+
+def run_apart(
+    work: Callable[..., Any],
+    *arguments: Any,
+    progress: OnProgress = no_progress,
+    same_thread: bool = False,
+) -> Any:
+    """What ``work(*arguments, link)`` returns or raises. The link takes its progress.
+
+    If the process dies, this gives its last draft, or raises ``Died``.
+    """
+    with start_apart(
+        lambda link: work(*arguments, link), *arguments, same_thread=same_thread
+    ) as child:
+        return last_word(child.link, progress)
+
+
+def last_word(link: Link, progress: OnProgress) -> Any:
+    try:
+        return link.result(progress)
+    except Died as death:
+        if link.draft is None:
+            raise Died(f"{death} while {link.activity.lower()}") from None
+        return link.draft
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    found = []
+    for leaf in pytree.tree_leaves(values):
+        if isinstance(leaf, torch.onnx.ONNXProgram):
+            leaf = leaf.exported_program
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, torch.nn.Module | torch.export.ExportedProgram):
+            found += itertools.chain(leaf.parameters(), leaf.buffers())
+        elif type(leaf).__module__.startswith("opcheck.") and hasattr(leaf, "__dict__"):
+            found += _tensors(list(vars(leaf).values()))
+    return found
