@@ -64,7 +64,7 @@ def test_a_random_output_does_not_hide_a_fault_in_another():
     assert fails(report, "model")[0].mismatch.output == 1
 
 
-def test_torchs_transformer_with_padding_is_right():
+def test_torchs_transformer_with_padding_is_right_but_its_fast_path_is_named():
     class Encoder(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -77,7 +77,9 @@ def test_torchs_transformer_with_padding_is_right():
     padding = torch.tensor([[False, False, True], [False, False, False]])
     report = check(Encoder(), randn(2, 3, 8), padding)
 
-    assert {result.verdict for result in report.results} == {"pass"}
+    assert report.ok
+    assert {result.verdict for result in report.runs[0].nodes} == {"pass"}
+    assert [finding.rule_id for finding in report.runs[0].whole_model.findings] == ["OPC2008"]
 
 
 def test_every_missing_translation_is_listed_and_the_rest_still_checked():

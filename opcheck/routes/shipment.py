@@ -10,16 +10,22 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from opcheck.fx import tensors
 from opcheck.routes.route import ExportFailure
 from opcheck.support.errors import InputError, causes, root_cause
 
 Shipment = Path | ExportFailure | Exception
-"""A file with its weights, the exporter's failure, or bad input or opcheck's own error."""
+"""A file, the exporter's failure, or bad input or opcheck's own error."""
 
 
 def shipment_of(outcome: Any, settings: Mapping[str, Any], scratch: Path) -> Shipment:
     if isinstance(outcome, Exception):
         return _failure_of(outcome)
+    exported = outcome.exported_program
+    if exported is not None and not tensors.has_data([exported.state_dict, exported.constants]):
+        # It cannot be run, but which nodes it has kept still counts.
+        outcome.save(scratch / "weightless.onnx", include_initializers=False)
+        return scratch / "weightless.onnx"
     file = settings.get("f")
     if isinstance(file, str | os.PathLike) and settings.get("export_params", True):
         path = Path(os.fsdecode(file)).absolute()

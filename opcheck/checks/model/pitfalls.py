@@ -26,11 +26,8 @@ def module_pitfalls(oracle: ModuleOracle, route: Route) -> Iterator[Failure]:
     if calls.again is not None and _differs(oracle, calls.again):
         yield _second_call_differs(oracle, route)
     has_fast_path = any(isinstance(m, torch.nn.TransformerEncoder) for m in oracle.model.modules())
-    if (
-        has_fast_path
-        and not _is_random(program)
-        and _differs(oracle, ModuleRunner.without_gradients)
-    ):
+    is_comparable = has_fast_path and not _is_random(program)
+    if is_comparable and _differs(oracle, ModuleRunner.without_gradients):
         yield _warning(rules.FAST_PATH, "differs from the module under torch.no_grad()")
     for name, location in calls.symbolic.items():
         symptom = f"holds the ops of {name}.forward, not those of its symbolic method"
