@@ -123,6 +123,7 @@ class _Session:
                 self.begin(self.graphs, raised)
             if self._error:
                 raise self._error
+            _checker_module()  # While there is time, and once for all later forks.
             shipment = self._shipment(outcome)
             if self._checker:
                 self._checker.link.send(shipment)

@@ -22,7 +22,6 @@ _SLOW_IMPORTS = (
     "torch.export._trace",
     "onnxscript.function_libs.torch_lib.ops",
     "onnxscript.optimizer",
-    "opcheck.api.checker",
 )
 
 exporting = threading.RLock()
@@ -36,8 +35,8 @@ def can_fork_with(*values: Any) -> bool:
     return can_fork() and all(each.device.type in ("cpu", "meta") for each in _tensors(values))
 
 
-def preload() -> None:
-    for name in _SLOW_IMPORTS:
+def preload(*more: str) -> None:
+    for name in (*_SLOW_IMPORTS, *more):
         with contextlib.suppress(Exception):  # The child meets it again, and reports it.
             importlib.import_module(name)
 
@@ -47,7 +46,7 @@ def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = 
     if not can_fork_with(*holding):
         return Helper(work)
     with exporting:
-        preload()
+        preload("opcheck.api.checker")
         return Fork(work, same_thread=same_thread)
 
 

@@ -4,7 +4,6 @@ import ctypes
 import re
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
@@ -19,13 +18,13 @@ _LEVELS: dict[Optimization, ort.GraphOptimizationLevel] = {
 }
 # ONNX element types that ORT's NumPy bridge does not know.
 _EXTRA_TYPES = {
-    16: np.dtype(ml_dtypes.bfloat16),
-    17: np.dtype(ml_dtypes.float8_e4m3fn),
-    18: np.dtype(ml_dtypes.float8_e4m3fnuz),
-    19: np.dtype(ml_dtypes.float8_e5m2),
-    20: np.dtype(ml_dtypes.float8_e5m2fnuz),
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
 }
-_EXTRA_CODES = {dtype: code for code, dtype in _EXTRA_TYPES.items()}
+_EXTRA_CODES = {name: code for code, name in _EXTRA_TYPES.items()}
 _REPRODUCTION = """\
 def run(program, inputs):
     import onnxruntime
@@ -101,15 +100,18 @@ def _text(error: Exception) -> str:
 
 
 def _to_ort(array: Array) -> ort.OrtValue:
-    if array.dtype in _EXTRA_CODES:
+    if array.dtype.name in _EXTRA_CODES:
         bits = array.view(f"u{array.itemsize}")
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _EXTRA_CODES[array.dtype])
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _EXTRA_CODES[array.dtype.name])
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
 def _from_ort(value: ort.OrtValue) -> Array:
-    dtype = _EXTRA_TYPES.get(value.element_type())
-    if dtype is None:
+    name = _EXTRA_TYPES.get(value.element_type())
+    if name is None:
         return np.asarray(value.numpy())
+    import ml_dtypes  # Importing it takes longer than all the rest of the worker's start.
+
+    dtype = getattr(ml_dtypes, name)
     content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(content, dtype).reshape(value.shape())
