@@ -1,10 +1,14 @@
-"""The ``assert_exports`` fixture, and one log for the whole test run."""
+"""The ``assert_exports`` fixture, and one log for the whole test run.
+
+Every pytest on the machine loads this, so it may need nothing of pytest's that is new.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -13,10 +17,12 @@ from opcheck.api.targets import Target
 from opcheck.config.options import Options
 from opcheck.report import Report, joined
 from opcheck.results.records import Run
+from opcheck.support import json_text
+from opcheck.support.clashes import require_apart
 from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable
 
-_REPORTS = pytest.StashKey[list[Report]]()
+_REPORTS = "opcheck_reports"
 _Packed = tuple[tuple[Run, ...], dict[str, bytes]]
 
 
@@ -35,6 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if given := config.getoption("--opcheck-log"):
         log = config.invocation_params.dir / given
         try:
+            require_apart([log], inputs=[config.inipath])
             require_writable(log)
         except InputError as error:
             raise pytest.UsageError(str(error)) from error
@@ -45,10 +52,10 @@ def pytest_configure(config: pytest.Config) -> None:
 def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
     """Fails the test unless the model exports correctly. Takes opcheck.check's arguments."""
     from opcheck.config import project
-    from opcheck.reporting.terminal import conclusion
+    from opcheck.reporting.summary import conclusion
 
     reports: list[Report] = []
-    request.node.stash[_REPORTS] = reports
+    setattr(request.node, _REPORTS, reports)
     root = request.config.rootpath
 
     def assert_exports(
@@ -73,17 +80,17 @@ def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
     return assert_exports
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+) -> Generator[None, Any, None]:
     outcome = yield
-    if call.when == "teardown" and (reports := item.stash.get(_REPORTS, None)):
+    if call.when == "teardown" and (reports := getattr(item, _REPORTS, None)):
         # As text on the test's report, which xdist carries to the controller.
         whole = joined(reports)
-        vars(outcome)["opcheck"] = msgspec.json.encode((whole.runs, whole.attachments)).decode()
+        packed = json_text.encode((whole.runs, whole.attachments))
+        outcome.get_result().opcheck = packed.decode()
         reports.clear()
-    return outcome
 
 
 class _Collector:
@@ -94,7 +101,7 @@ class _Collector:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if packed := getattr(report, "opcheck", None):
-            self._reports[report.nodeid] = Report(*msgspec.json.decode(packed, type=_Packed))
+            self._reports[report.nodeid] = Report(*json_text.decode(packed, _Packed))
 
     def pytest_sessionfinish(self) -> None:
         if not self._reports:

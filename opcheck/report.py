@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opcheck.results.records import Result, Run
+from opcheck.results.statuses import gravest_status
 from opcheck.support.files import require_writable, write_atomically
 
-_STATUS_PRECEDENCE = (2, 1, 3, 4, 0)
 _REPRODUCTION_FOLDER = re.compile(r"repros/[\w-]+")
 
 
@@ -29,7 +29,7 @@ class Report:
     @property
     def status(self) -> int:
         """The command's exit status: 0 right, 1 wrong, 2 bad input, 3 own error, 4 unchecked."""
-        return min((run.status for run in self.runs), key=_STATUS_PRECEDENCE.index, default=4)
+        return gravest_status(run.status for run in self.runs)
 
     @property
     def ok(self) -> bool:
@@ -40,7 +40,12 @@ class Report:
         from opcheck.reporting.sarif import write as sarif_writer
 
         log = Path(path)
-        write_atomically(log, sarif_writer.encode(self.runs))
+        scripts = {
+            name.removesuffix("/repro.py"): os.path.abspath(log.parent / name)
+            for name in self.attachments
+            if name.endswith("/repro.py")
+        }
+        write_atomically(log, sarif_writer.encode(self.runs, scripts))
         if log.is_file():
             for name, content in self.attachments.items():
                 write_atomically(log.parent / name, content)

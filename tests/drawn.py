@@ -1,10 +1,13 @@
 """Runs with graphs, for the tests of pictures and pages. Nothing here needs torch."""
 
+import os
 from xml.etree import ElementTree
 
 from msgspec.structs import replace
 
 from opcheck import Run
+from opcheck.results.mending import Change, Mending
+from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Element, GraphNode, Mismatch, ValueInfo
 from tests import logs
 
@@ -46,12 +49,33 @@ def decoder(layers=4, width=15, failing=(), model="Decoder", in_modules=True):
 def full_of_markup():
     place = logs.at(MARKUP, path=f"{MARKUP}.py".replace("/", "_"))
     texts = dict.fromkeys(("trigger", "attribution", "reproduction", "workaround"), MARKUP)
-    found = logs.finding(summary=f"is rejected: {MARKUP}\x1b[2J\x00", **texts)
+    found = logs.finding(symptom="is rejected", quoted_error=f"{MARKUP}\x1b[2J\x00", **texts)
     name = MARKUP.replace("/", "")
     result = logs.fail(name, MARKUP, [found], location=place, onnx=MARKUP, module=MARKUP)
     node = replace(_call(name, MARKUP, ("x",), MARKUP), arguments=MARKUP, location=place)
     graph = (_call("x", "\x00", (), MARKUP), node)
     return Run(model=MARKUP, runtime=MARKUP, results=(result,), graph=graph, errors=(MARKUP,))
+
+
+def quantized():
+    layers = tuple(
+        LayerCost(
+            module=f"layers.{n}.mlp", snr_db=db, onnx_nodes=(f"MatMul_{n}",), location=logs.at()
+        )
+        for n, db in enumerate([13.8, 19.0, 25.5, 48.0])
+    )
+    output = OutputNoise(name="logits", snr_db=11.2, worst_channel="[:, 4]", worst_channel_snr_db=2)
+    loss = PrecisionLoss(kind="int8", outputs=(output,), layers=layers)
+    return replace(decoder(1, 2, model="Small"), root=os.getcwd(), file="int8.onnx", precision=loss)
+
+
+def mended():
+    place = {"nodes": ("mlp_0_1",), "module": "layers.0.mlp", "location": logs.at()}
+    change = Change(op=logs.GELU, done="Decomposed", added_nodes=2, snippet="table = {}", **place)
+    mending = Mending(written=True, changes=(change,), seconds_before=0.0012, seconds_after=0.0013)
+    run = replace(decoder(1, 2), file="fixed.onnx", mending=mending)
+    results = (replace(r, mended="Decomposed") if r.node == "mlp_0_1" else r for r in run.results)
+    return replace(run, results=tuple(results))
 
 
 def svg_texts(path):

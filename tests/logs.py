@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from opcheck import Report, Run
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
-from opcheck.results.records import Finding, GraphNode, Sweep
+from opcheck.results.records import GraphNode, Sweep
 
 GELU = "aten.gelu.default"
 
@@ -23,10 +23,8 @@ def at(code="y = gelu(x)", line=3, path="model.py"):
 
 def finding(rule=rules.WRONG_VALUES, probe="example", stage="translation", **fields):
     level = "warning" if probe == "edge" else rule.level
-    summary = fields.pop("summary", "gives wrong values")
-    return Finding(
-        rule_id=rule.id, level=level, stage=stage, probe=probe, summary=summary, **fields
-    )
+    symptom = fields.pop("symptom", "gives wrong values")
+    return messages.finding(rule, symptom, level=level, stage=stage, probe=probe, **fields)
 
 
 def fail(node="gelu", op=GELU, findings=None, **fields):
@@ -46,8 +44,8 @@ def model_ok():
     return messages.passed(rules.MODEL_PASS, "model", compared_on=("example",))
 
 
-def model_fail(*suspects, stage="translation", rule=rules.MODEL_MISMATCH):
-    found = finding(rule, stage=stage, suspects=suspects)
+def model_fail(*suspects, stage="translation", rule=rules.MODEL_MISMATCH, **fields):
+    found = finding(rule, stage=stage, suspects=suspects, **fields)
     return messages.failed([found], "model", compared_on=("example",))
 
 
@@ -97,6 +95,9 @@ def job(name, then="finish"):
         raise KeyError("no weights")
     if then == "exit":
         os._exit(0)
+    if then == "import":
+        sys.path.insert(0, os.getcwd())
+        __import__(name)
     if then == "ask":
         input()
     if then == "hog":

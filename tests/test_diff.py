@@ -170,6 +170,11 @@ def test_a_job_that_failed_loses_coverage_and_fixes_nothing(changes):
     assert changes(JOB_FAILED, JOB_FAILED) == (4, [])
 
 
+def test_an_export_that_now_raises_fixes_no_node_that_it_did_not_reach(changes):
+    new = run(ADD, model_fail(stage="capture", rule=rules.EXPORT_FAILED))
+    assert changes(run(ADD, fail(), model_fail("gelu")), new) == (1, [("new", "model")])
+
+
 def test_edge_warnings_are_not_fixed_by_leaving_the_probe_out(changes):
     old = run(fail(findings=[finding(probe="edge")]))
     assert changes(old, run(ok(), options={"probes": ["example"]})) == (0, [])
@@ -214,7 +219,7 @@ def test_a_compact_baseline_is_small_and_has_no_paths(tmp_path):
     passes = [ok(f"add_{n}", "aten.add.Tensor", module=f"layers.{n}") for n in range(2000)]
     installed = fail(
         location=at(path="/opt/env/site-packages/net/layer.py"),
-        findings=[finding(summary=f"is rejected: no file {tmp_path}/x")],
+        findings=[finding(symptom="is rejected", quoted_error=f"no file {tmp_path}/x")],
     )
     logs.saved("full.sarif", run(*passes, fail("gelu_1"), installed))
     command("merge", "full.sarif", "--save-baseline", "small.sarif")

@@ -117,11 +117,15 @@ def test_resuming_repeats_what_changed_or_failed():
     source = Path("model.py").absolute()
     source.write_text("old")
     jobs = [job("same"), job("edited", sources=(str(source),)), job("broken", "raise")]
+    for name in ("kept", "helper"):
+        Path(f"{name}.py").write_text("old = 1")
+        jobs.append(job(name, "import"))
     with pytest.raises(KeyboardInterrupt), JobFlags().run(jobs, LOG):
         raise KeyboardInterrupt
     source.write_text("new")
+    Path("helper.py").write_text("new = 1")
     run(jobs, resume=True, job_timeout=500)
-    assert [len(starts(each.name)) for each in jobs] == [1, 2, 2]
+    assert [len(starts(each.name)) for each in jobs] == [1, 2, 2, 1, 2]
 
 
 def test_merged_shards_equal_one_run():
@@ -214,3 +218,28 @@ def test_dask_survives_the_loss_of_a_worker():
     assert len(starts("a")) == 2
     local = run(jobs)
     assert (report, report.attachments) == (local, local.attachments)
+
+
+@pytest.mark.slow
+def test_a_job_on_dask_ends_with_its_run():
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(
+        n_workers=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    ) as cluster:
+        script = (
+            "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+            "from tests.test_jobs import *;"
+            f"run([job('a', 'wait')], scheduler={cluster.scheduler_address!r})"
+        )
+        try:
+            with started("-c", script) as runner:
+                wait_for(lambda: starts("a"))
+                runner.send_signal(signal.SIGINT)
+                wait_for(lambda: is_gone(starts("a")[0]))
+        finally:
+            Path("go").touch()

@@ -1,9 +1,13 @@
 """The ``assert_exports`` fixture, in a project of its own."""
 
+import os
+import runpy
+
 import pytest
 
 from opcheck import Report
 from tests import logs
+from tests.support import PROJECT
 
 TESTS = """
 import pytest, torch
@@ -48,3 +52,22 @@ def test_a_run_without_the_fixture_writes_nothing(pytester):
     pytester.makepyfile("import sys\ndef test_plain(): assert 'torch' not in sys.modules")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
     assert not (pytester.path / "reports").exists()
+
+
+@pytest.mark.slow
+def test_the_oldest_pytest(project, monkeypatch):
+    """OPCHECK_OLD_PYTEST names a folder from ``pip install --target FOLDER pytest==7.0.1``."""
+    if not (folder := os.environ.get("OPCHECK_OLD_PYTEST")):
+        pytest.skip("OPCHECK_OLD_PYTEST is not set")
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    done = project.runpytest_subprocess("-p", "opcheck.pytest_plugin")
+    done.assert_outcomes(passed=1, failed=1)
+    done.stdout.fnmatch_lines(["*pytest-7.*", "opcheck log: *"])
+
+
+def test_the_plugin_loads_without_the_names_of_newer_pytests(monkeypatch):
+    for name in ("TerminalReporter", "StashKey", "TestReport"):
+        monkeypatch.delattr(pytest, name)
+    plugin = runpy.run_path(PROJECT / "opcheck" / "pytest_plugin.py")
+    assert not plugin["pytest_runtest_makereport"].pytest_impl.get("wrapper")

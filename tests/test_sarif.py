@@ -74,7 +74,7 @@ def test_kinds_levels_and_first_words(log):
         "rand_like": ("notApplicable", "none", "Bypa"),
         "gelu": ("fail", "error", "Fail"),
     }
-    assert "locations" not in results["exp"]
+    assert results["exp"]["locations"] == [{"physicalLocation": {"artifactLocation": {"uri": ""}}}]
     assert results["rand_like"]["properties"]["reason"] == "random"
 
 

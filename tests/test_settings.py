@@ -8,7 +8,7 @@ import opcheck
 from opcheck import Report
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
-from opcheck.results import rules
+from opcheck.results import messages, rules
 from tests import logs
 from tests.logs import fail, finding, model_fail, ok, run, sampled, sweep
 from tests.support import PROJECT, WRONG_GELU, Mlp, check, command, fails, randn
@@ -82,6 +82,22 @@ def test_the_models_fail_is_known_only_if_known_nodes_explain_it():
     assert not reasons(settings, fail(), model_fail())[-1]
     untranslatable = fail(findings=[finding(rules.UNTRANSLATABLE)])
     assert reasons(settings, untranslatable, model_fail(rule=rules.EXPORT_FAILED))[-1]
+
+
+def test_a_known_failure_hides_no_other_fault_of_the_same_result():
+    settings = settle(f'{KNOWN}op = "aten.gelu"\nstage = "translation"\nprobe = "example"')
+    again, other = finding(probe="shapes"), finding(probe="shapes", stage="runtime")
+    assert reasons(settings, fail(findings=[finding(), again])) == ["fixed upstream"]
+    assert reasons(settings, fail(findings=[finding(), other])) == [""]
+    warned = fail(findings=[finding(), finding(probe="edge")])
+    assert reasons(settings, warned) == ["fixed upstream"]
+    assert not suppressed(Report((run(warned, options={"fail_on": "warning"}),)), settings).ok
+
+    optimizer = model_fail(stage="optimizer").findings
+    model = messages.failed([*model_fail("gelu").findings, *optimizer], "model")
+    assert reasons(settings, fail(), model) == ["fixed upstream", ""]
+    both = settle(f'{KNOWN}op = "aten.gelu"\n{KNOWN}stage = "optimizer"')
+    assert reasons(both, fail(), model) == ["fixed upstream"] * 2
 
 
 def test_samples_are_named_with_or_without_their_index():

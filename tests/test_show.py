@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from opcheck import Report
 from opcheck.results import rules
+from opcheck.results.cures import Cure
+from opcheck.results.mending import Change, Mending
 from opcheck.results.records import Baseline
 from tests import logs
 from tests.drawn import MARKUP, decoder, full_of_markup, svg_texts
@@ -106,16 +108,31 @@ def test_redacting_drops_the_texts_of_errors_and_keeps_the_verdicts():
     place = logs.at(SECRET)
     rejected = logs.finding(
         rules.RUNTIME_ERROR,
-        summary=f"is rejected by the runtime: index {SECRET} is out of range",
-        attribution=f"ONNX's checker rejects the translation: {SECRET}",
+        symptom="is rejected by the runtime",
+        quoted_error=f"index {SECRET} is out of range",
+        attribution="ONNX's checker rejects the translation:",
+        attribution_error=SECRET,
+        cures=(Cure(change="a=1", line=place, new_code=SECRET),),
         suspect_locations=(place,),
         reproduction_note=f"No reproduction was written: {SECRET}.",
     )
-    raised = logs.finding(rules.EXPORT_FAILED, summary=f"cannot be exported: KeyError: {SECRET}")
-    shape = logs.finding(rules.WRONG_SHAPE, summary="gives a wrong shape: output 0 is float32[2]")
+    raised = logs.finding(
+        rules.EXPORT_FAILED, symptom="cannot be exported", quoted_error=f"KeyError: {SECRET}"
+    )
+    shape = logs.finding(
+        rules.WRONG_SHAPE, symptom="gives a wrong shape", detail="output 0 is float32[2]"
+    )
     failed = logs.fail(findings=[rejected, raised, shape], location=place, stack=(place,))
-    bypassed = logs.bypass("pick", rule=rules.NO_VALID_INPUTS, detail=SECRET, location=place)
-    run = logs.run(failed, bypassed, errors=(f"while checking aten.add: OSError: {SECRET}",))
+    bypassed = logs.bypass("pick", rule=rules.NO_VALID_INPUTS, quoted_error=SECRET, location=place)
+    passed = logs.ok("sin", detail="The module raises", quoted_error=SECRET)
+    mending = Mending(changes=(Change(op="a", done="b", location=place, snippet=SECRET),))
+    run = logs.run(
+        failed,
+        bypassed,
+        passed,
+        mending=mending,
+        errors=(f"while checking aten.add: OSError: {SECRET}",),
+    )
     report = Report((replace(run, baseline=Baseline(fixed=(failed,)), input_error=SECRET),))
 
     redacted = report.redacted()
@@ -123,6 +140,6 @@ def test_redacting_drops_the_texts_of_errors_and_keeps_the_verdicts():
     assert "cannot be exported: KeyError (text left out)" in redacted.results[0].message
     assert "output 0 is float32[2]" in redacted.results[0].message
     assert redacted.runs[0].errors == ("while checking aten.add: OSError (text left out)",)
-    assert [r.verdict for r in redacted.results] == ["fail", "bypass"]
+    assert [r.verdict for r in redacted.results] == ["fail", "bypass", "pass"]
     assert redacted.redacted() == redacted
     assert SECRET in repr(report.runs)

@@ -208,3 +208,13 @@ def test_the_nightly_workflow_passes_actionlint():
     workflow = PROJECT / ".github/workflows/nightly.yml"
     done = subprocess.run(["actionlint", workflow], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_an_unfinished_model_does_not_make_github_reject_the_upload():
+    died = failure(Job(name="died", function=""), "no memory").runs[0]
+    command("merge", logs.saved("log.sarif", run(fail()), died), "--github", "github.sarif")
+    [uploaded] = logs.sarif("github.sarif")["runs"]
+    [invocation] = uploaded["invocations"]
+    assert invocation["executionSuccessful"]
+    assert [note["level"] for note in invocation["toolExecutionNotifications"]] == ["warning"]
+    assert len(uploaded["results"]) == 1

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from pathlib import PurePath
 
 from msgspec.structs import replace
 
@@ -11,6 +10,7 @@ from opcheck.results import messages
 from opcheck.results.identity import part_of
 from opcheck.results.records import Finding, Result, Run
 from opcheck.results.rules import RULES
+from opcheck.support.paths import pure, short_path
 
 
 def encode_baseline(report: Report) -> bytes:
@@ -30,7 +30,9 @@ def brief(result: Result, root: str) -> Result:
             level=finding.level,
             stage=finding.stage,
             probe=finding.probe,
-            summary=finding.summary.partition(": ")[0],
+            summary=finding.symptom,
+            symptom=finding.symptom,
+            explained_by_nodes=finding.explained_by_nodes,
         )
         for finding in result.findings
     )
@@ -40,11 +42,15 @@ def brief(result: Result, root: str) -> Result:
     elif result.verdict == "bypass" and result.rule_id in RULES:
         title = RULES[result.rule_id].title
         message = f"Bypass: {messages.subject(result)} was not compared. {title}."
+    elif result.verdict == "pass":
+        message = f"Pass: {messages.subject(result)} matches PyTorch."
     return replace(
         result,
         message=message,
         location=location and replace(location, path=_portable(location.path, root)),
         findings=findings,
+        detail="",
+        quoted_error="",
         stack=(),
         onnx="",
         onnx_ops=(),
@@ -71,10 +77,5 @@ def _compact(run: Run) -> Run:
 
 
 def _portable(name: str, root: str) -> str:
-    path = PurePath(name)
-    _, installed, inside = path.as_posix().rpartition("-packages/")
-    if installed:
-        return inside
-    if root and path.is_relative_to(root):
-        return path.relative_to(root).as_posix()
-    return path.name if path.is_absolute() else name
+    path = pure(short_path(name, root))
+    return path.name if path.is_absolute() else path.as_posix()

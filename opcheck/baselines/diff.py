@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
 
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ from opcheck.report import Report
 from opcheck.results import messages, rules
 from opcheck.results.identity import fault_of, operator_of, part_of
 from opcheck.results.records import Baseline, Result, Run
+from opcheck.support.paths import pure
 
 _UNUSUAL_PROBES = ("shapes", "edge")
 
@@ -125,8 +125,11 @@ def _checked_again(fails: Iterable[Result], new: Run) -> Iterator[Result]:
     """The fails that the new run would have found again, if they were still there."""
     reached = {(result.scope, operator_of(result)) for result in new.results}
     had_edges = "edge" in new.options.get("probes", ["edge"])
+    # An export that raises shows only a part of the model.
+    stopped = [r for r in new.results if r.rule_id == rules.EXPORT_FAILED.id]
+    seen = {r.op for r in new.nodes if r.verdict == "pass"} | set(new.omitted_passes)
     for result in fails if new.coverage else ():
-        probed = had_edges or result.probe != "edge"
+        probed = (had_edges or result.probe != "edge") and (not stopped or result.op in seen)
         if probed and (result.scope, operator_of(result)) in reached:
             yield result
 
@@ -135,7 +138,7 @@ def _fixed(result: Result, old: Run, new: Run) -> Result:
     result = brief(result, old.root)
     location = result.location
     if location:
-        location = replace(location, path=str(PurePath(new.root, location.path)))
+        location = replace(location, path=str(pure(new.root) / location.path))
     return replace(result, location=location, change="fixed")
 
 
@@ -152,9 +155,7 @@ def _vanished(run: Run) -> Run:
 def _vanished_operators(old: Run, new: Run) -> list[Result]:
     before = {operator_of(result) for result in old.nodes if result.verdict != "bypass"}
     before.update(part for parts in old.omitted_passes.values() for part in parts)
-    template = messages.bypassed(rules.MODEL_VANISHED, "model", change="lost")
-    text = "Bypass: {} was not compared. It is in the baseline, but has no result in this sweep."
     return [
-        replace(template, sample=name, message=text.format(name))
+        messages.bypassed(rules.MODEL_VANISHED, "model", change="lost", sample=name)
         for name in sorted(before - set(map(operator_of, new.results)))
     ]

@@ -1,5 +1,6 @@
 """Marking the known failures in a report, and the entries of the settings that match nothing."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -29,28 +30,36 @@ def suppressed(
 
 def _suppressed_run(run: Run, entries: Sequence[KnownFailure]) -> Run:
     entries = [entry for entry in entries if entry.concerns(run)]
+    levels = ("error", run.options.get("fail_on", "error"))
 
-    def marked(result: Result) -> Result:
-        reason = next((entry.reason for entry in entries if entry.covers(result)), "")
+    def marked(result: Result, nodes: Sequence[Result] = ()) -> Result:
+        """A fail is known only if each of its faults that counts is."""
+        reasons: dict[tuple[str, ...], list[str]] = {}
+        from_nodes: list[str] = []
+        for finding in result.findings:
+            if finding.level not in (*levels, result.level):
+                continue
+            # The same fault on a further probe is no new one.
+            known = reasons.setdefault((finding.rule_id, finding.stage, finding.level), [])
+            own = [entry.reason for entry in entries if entry.covers(result, finding)][:1]
+            inherited = [node.suppression for node in _culprits(finding, nodes)]
+            if own:
+                known += own
+            elif inherited and all(inherited):
+                from_nodes += inherited
+            elif not known:
+                return result
+        reason = "; ".join(dict.fromkeys(itertools.chain(*reasons.values(), from_nodes)))
         return replace(result, suppression=reason) if reason else result
 
-    results = list(map(marked, run.results))
+    results = [marked(result) if result.scope == "node" else result for result in run.results]
     nodes = [result for result in results if result.scope == "node" and result.verdict == "fail"]
-    for index, result in enumerate(results):
-        if result.scope == "model" and result.findings and not result.suppression:
-            results[index] = replace(result, suppression=_inherited_reason(result, nodes))
+    results = [marked(result, nodes) if result.scope == "model" else result for result in results]
     return replace(run, results=tuple(results), stale_entries=())
 
 
-def _inherited_reason(model: Result, nodes: Sequence[Result]) -> str:
-    """The model's fail is known if it comes from known nodes alone."""
-    culprits = [_culprits(f, nodes) for f in model.findings if f.level == model.level]
-    if not all(found and all(node.suppression for node in found) for found in culprits):
-        return ""
-    return "; ".join(dict.fromkeys(node.suppression for found in culprits for node in found))
-
-
 def _culprits(finding: Finding, nodes: Sequence[Result]) -> list[Result]:
+    """The failing nodes that the model's finding comes from, if it comes from such alone."""
     if finding.rule_id == rules.EXPORT_FAILED.id and finding.stage == "translation":
         return [node for node in nodes if node.rule_id == rules.UNTRANSLATABLE.id]
     found = [node for node in nodes if node.node in finding.suspects]
@@ -67,7 +76,8 @@ def _stale_failures(
         concerned = [run for run in peers if entry.concerns(run)]
         if not (concerned or (peers and every_model)):
             continue
-        unused = not any(entry.covers(result) for run in concerned for result in run.results)
+        results = (result for run in concerned for result in run.results)
+        unused = not any(entry.covers(r, finding) for r in results for finding in r.findings)
         if unused and all(_is_complete(run, entry.probe) for run in concerned):
             yield f"known failure ({entry.selection()}): {entry.reason}"
 

@@ -9,6 +9,8 @@ from opcheck.report import Report, joined
 from opcheck.results.records import Result, Run
 from opcheck.support.errors import InputError
 
+MOST_SHARDS = 10_000
+
 
 def merged(reports: Mapping[str, Report]) -> Report:
     """The keys say where the reports come from. A comparison with a baseline is dropped."""
@@ -61,7 +63,10 @@ def _whole_sweep(parts: Sequence[tuple[str, Run]]) -> Run:
 def _missing_shards(runs: Sequence[Run]) -> list[Run]:
     """A machine of the matrix that gave no log must not look like a success."""
     seen = {run.shard for run in runs if run.shard}
-    expected = {replace(shard, index=index + 1) for shard in seen for index in range(shard.count)}
+    plans = {replace(shard, index=0) for shard in seen}
+    if (count := sum(max(plan.count, 0) for plan in plans)) > MOST_SHARDS:
+        raise InputError(f"The logs speak of {count:,} shards, and the limit is {MOST_SHARDS:,}.")
+    expected = {replace(plan, index=index + 1) for plan in plans for index in range(plan.count)}
     names = sorted({f"shard {shard.index} of {shard.count}" for shard in expected - seen})
     cause = "its log was not among those merged"
     return [failure(Job(name=name, function=""), cause).runs[0] for name in names]

@@ -25,18 +25,24 @@ EachRuntime = Callable[[Options, Sequence[str]], list[Options]]
 
 
 class Defaults(OptionTable, frozen=True, kw_only=True):
+    """What holds for each model that does not say otherwise."""
+
     job_timeout: _Limit | None = None
     job_memory_gb: _Limit | None = None
     runtimes: tuple[str, ...] = ()
 
 
 class Model(Defaults, frozen=True, kw_only=True):
+    """One entry of ``[[models]]``."""
+
     target: _Text
     name: _Text | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class Suite(Table, frozen=True, kw_only=True):
+    """A suite file."""
+
     defaults: Defaults = Defaults()
     models: tuple[Model, ...] = ()
 

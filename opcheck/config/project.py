@@ -7,11 +7,10 @@ from typing import Literal
 from opcheck.config.options import Options, matches
 from opcheck.config.toml import OptionTable, Table, blaming, read_toml, typed
 from opcheck.results.identity import operator_of
-from opcheck.results.records import Result, Run
+from opcheck.results.records import Finding, Result, Run
 from opcheck.results.rules import RULES
+from opcheck.results.stages import STAGES
 from opcheck.support.errors import InputError, unknown
-
-_STAGES = ("capture", "decomposition", "translation", "optimizer", "runtime", "runtime-optimizer")
 
 
 class KnownFailure(Table, frozen=True, kw_only=True):
@@ -31,17 +30,16 @@ class KnownFailure(Table, frozen=True, kw_only=True):
     def concerns(self, run: Run) -> bool:
         return _fits(run.model, self.model) and self.runtime in (None, run.runtime)
 
-    def covers(self, result: Result) -> bool:
-        rule = RULES.get(result.rule_id)
+    def covers(self, result: Result, finding: Finding) -> bool:
+        rule = RULES.get(finding.rule_id)
         return (
-            result.verdict == "fail"
-            and _fits(result.op, self.op)
+            _fits(result.op, self.op)
             and _fits(result.module, self.module)
             and (_fits(result.sample, self.sample) or _fits(operator_of(result), self.sample))
             and self.scope in (None, result.scope)
-            and self.rule in (None, result.rule_id, rule and rule.name)
-            and self.stage in (None, result.stage)
-            and self.probe in (None, result.probe)
+            and self.rule in (None, finding.rule_id, rule and rule.name)
+            and self.stage in (None, finding.stage)
+            and self.probe in (None, finding.probe)
         )
 
     def selection(self) -> str:
@@ -56,11 +54,13 @@ class KnownFailure(Table, frozen=True, kw_only=True):
         names = {rule.name for rule in RULES.values() if rule.level != "none"}
         if self.rule is not None and self.rule not in names | RULES.keys():
             raise unknown("rule", self.rule, names)
-        if self.stage not in (None, *_STAGES):
-            raise unknown("stage", str(self.stage), _STAGES)
+        if self.stage not in (None, *STAGES):
+            raise unknown("stage", str(self.stage), STAGES)
 
 
 class Settings(OptionTable, frozen=True, kw_only=True):
+    """The table ``[tool.opcheck]``."""
+
     known_failures: tuple[KnownFailure, ...] = ()
 
     def options(self, explicit: Options | None = None) -> Options:

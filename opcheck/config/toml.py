@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,25 @@ import msgspec
 from msgspec import Struct, inspect
 
 from opcheck.config.options import Options
-from opcheck.runtimes import registry as catalogue
 from opcheck.support.errors import InputError, unknown
+from opcheck.support.files import read_within
+
+_MOST_MEGABYTES = 1
+# tomllib's memory grows with the square of a key's parts.
+_MOST_KEY_PARTS = 32
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(
+    rf"(?:^|[\[{{,])(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{_MOST_KEY_PARTS}}}", re.MULTILINE
+)
 
 
 class Table(Struct, frozen=True, kw_only=True, rename="kebab"):
-    pass
+    """A TOML table, whose keys have hyphens."""
 
 
 class Tolerances(Table, frozen=True, kw_only=True):
+    """An entry of a table of tolerances."""
+
     rtol: float
     atol: float
 
@@ -39,6 +50,8 @@ class OptionTable(Table, frozen=True, kw_only=True):
     fail_on: str | None = None
     min_coverage: float | None = None
     reproductions: bool | None = None
+    min_snr_db: float | None = None
+    fix_timeout: float | None = None
     op_tolerances: dict[str, Tolerances] = {}
     module_tolerances: dict[str, Tolerances] = {}
 
@@ -47,8 +60,6 @@ class OptionTable(Table, frozen=True, kw_only=True):
         for name in ("op_tolerances", "module_tolerances"):
             pairs = {pattern: (each.rtol, each.atol) for pattern, each in given[name].items()}
             given[name] = {**getattr(base, name), **pairs}
-        if self.runtime is not None:
-            catalogue.require_known(self.runtime)
         return dataclasses.replace(base, **{k: v for k, v in given.items() if v is not None})
 
 
@@ -57,11 +68,13 @@ T = TypeVar("T", bound=Table)
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        text = read_within(path, _MOST_MEGABYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it so.") from error
+    if _LONG_KEY.search(text):
+        raise InputError(f"{path} has a key that passes the limit of {_MOST_KEY_PARTS} parts.")
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is truncated or not TOML: {error}.") from error
 

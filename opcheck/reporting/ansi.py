@@ -18,7 +18,12 @@ def line(text: str, style: str = "") -> Line:
 
 
 def printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub(" ", text).encode(errors="backslashreplace").decode()
+    return encodable(_CONTROL_CHARACTERS.sub(" ", text))
+
+
+def encodable(text: str) -> str:
+    """A file name that is not UTF-8 leaves halves of characters in Python's texts."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def is_terminal(stream: TextIO | None) -> bool:

@@ -1,107 +1,62 @@
-"""The summary that people read in a terminal. Users' text is never parsed as markup."""
+"""The summary that people read in a terminal."""
 
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opcheck.reporting import outcomes, summary, tables
 from opcheck.reporting.ansi import Line, line, print_lines
-from opcheck.reporting.grouping import Group, group_results
-from opcheck.reporting.side_by_side import side_by_side
-from opcheck.reporting.sweep_table import overload_coverage, sweep_table
+from opcheck.reporting.summary import Group, counted, some
 from opcheck.results import messages
 from opcheck.results.base import Location
+from opcheck.results.mending import Mending
+from opcheck.results.precision import PrecisionLoss
 from opcheck.results.records import Run
-
-CHANGES = ("new", "lost", "fixed", "unchanged")
+from opcheck.support.paths import inside
 
 _MOST_LISTED = 3
+_MOST_LINES_OF_A_FAIL = 24
 _LABELS = {
     "error": ("FAIL", "bold red"),
     "warning": ("WARNING", "bold yellow"),
     "none": ("BYPASS", "bold cyan"),
 }
+_BLANK = line("")
 
 
 def print_summary(runs: Sequence[Run], log: Path | None = None, *, stderr: bool = False) -> None:
-    lines = [*summary_lines(runs), *([line(f"Log: {log}")] if log else [])]
+    lines = [*_lines(runs), *([line(f"Log: {log}")] if log else [])]
     print_lines(lines, sys.stderr if stderr else sys.stdout)
 
 
 def plain_summary(runs: Sequence[Run]) -> str:
-    return "\n".join("".join(text for text, _ in each) for each in summary_lines(runs))
+    return "\n".join("".join(text for text, _ in each) for each in _lines(runs))
 
 
-def summary_lines(runs: Sequence[Run]) -> Iterator[Line]:
-    sweeps = [run for run in runs if run.sweep]
+def _lines(runs: Sequence[Run]) -> Iterator[Line]:
     # Against a baseline, the table would bury what changed.
-    if tabled := [run for run in sweeps if not run.baseline]:
-        yield from map(line, [*sweep_table(tabled), ""])
+    if tabled := [run for run in runs if run.sweep and not run.baseline]:
+        yield from map(line, [*tables.sweep_table(tabled), ""])
     for index, run in enumerate(runs):
         if index:
-            yield line("")
+            yield _BLANK
+        if run.mending and not run.sweep:
+            yield from _mended_lines(run.mending, run.root)
         yield from _finding_lines(run)
+        if run.precision:
+            yield from _precision_lines(run.precision, run)
         yield from _closing_lines(run)
-    yield from map(line, side_by_side([run for run in runs if not run.sweep]))
+    yield from map(line, tables.side_by_side([run for run in runs if not run.sweep]))
     # Said once, since the runs of a log nearly always share them.
     upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
     for name, (old, new) in dict.fromkeys(upgrades):
         yield line(f"Version changed: {name} {old} -> {new}")
     for entry in dict.fromkeys(entry for run in runs for entry in run.stale_entries):
         yield line(f"Stale entry in the settings, which matched nothing: {entry}", "yellow")
-
-
-def conclusion(run: Run) -> str:
-    """The answer to "is the export right?", or with a baseline "is it worse?"."""
-    counted = [result for result in run.results if run.counts_against(result)]
-    active = {result.level for result in run.results if not result.suppression}
-    match run.status:
-        case 0 if run.baseline:
-            return "no regression."
-        case 0 if "warning" in active:
-            return "no error found, but see the warnings."
-        case 0 if any(result.suppression for result in run.results):
-            return "no fault found but the known ones."
-        case 0:
-            return "no fault found."
-        case 1 if all(result.change == "lost" for result in counted):
-            return "coverage was lost."
-        case 1 if any(result.level == "error" for result in counted):
-            wrong = "some operators export wrongly." if run.sweep else "the export is wrong."
-            return "there are new failures." if run.baseline else wrong
-        case 1:
-            return "there are warnings, and they count."
-        case 2:
-            return f"bad input. {run.input_error}"
-        case 3:
-            return "the check is incomplete, because opcheck itself failed."
-    if run.unfinished:
-        return "the check did not finish."
-    return "too little was checked." if run.coverage else "nothing was checked."
-
-
-def change_counts(run: Run) -> Counter[str]:
-    """Of the fails that are not known ones, and of lost coverage."""
-    fails = (r for r in run.results if r.verdict == "fail" and not r.suppression)
-    counts = Counter(result.change for result in fails if result.change)
-    counts["lost"] = sum(result.change == "lost" for result in run.results)
-    counts["fixed"] = len(run.baseline.fixed) if run.baseline else 0
-    return counts
-
-
-def coverage_sentence(run: Run) -> str:
-    counts = run.node_counts
-    model = run.whole_model
-    if model is None or not model.compared_on:
-        whole = "was not compared"
-    else:
-        whole = "was compared and " + ("matches" if model.verdict == "pass" else "fails")
-    # Rounded down, so that 100% means every node.
-    coverage = int(run.coverage * 1000) / 10 if counts else 0
-    return (
-        f"{counts.total()} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"
-        f" {counts['fail']} fail; coverage {coverage:g}%."
-    ) + ("" if run.sweep else f" The whole model {whole}.")
+    for command in dict.fromkeys(run.fix_command for run in runs if run.status == 1):
+        if command:
+            yield line("To mend it, try: ") + line(command, "bold")
 
 
 def _finding_lines(run: Run) -> Iterator[Line]:
@@ -109,17 +64,16 @@ def _finding_lines(run: Run) -> Iterator[Line]:
     shown = (r for r in run.results if r.change != "unchanged" or r.reason == "job-failed")
     if run.sweep and not run.baseline:
         shown = (r for r in run.results if r.reason == "job-failed")
-    groups = group_results(shown)
+    groups, echo = summary.group_results(shown), summary.echo_of_nodes(run)
     for group in groups:
-        if not group.first.suppression:
-            yield from _group_lines(group, run.root)
-            yield line("")
+        if not group.shown.suppression:
+            yield from _echo_lines(group) if group.shown is echo else _group_lines(group, run)
+            yield _BLANK
     for group in groups:
-        if group.first.suppression:
-            yield _heading(group, "KNOWN", "bold") + line(f"  {group.first.suppression}")
-    for group in group_results(run.baseline.fixed if run.baseline else ()):
-        findings = group.first.findings
-        was = f"  Before, it {messages.headline(findings[0])}" if findings else ""
+        if group.shown.suppression:
+            yield _heading(group, "KNOWN", "bold") + line(f"  {group.shown.suppression}")
+    for group in summary.group_results(run.baseline.fixed if run.baseline else ()):
+        was = f"  Before, it {messages.headline(group.finding)}" if group.finding else ""
         yield _heading(group, "FIXED", "bold green") + line(was)
 
 
@@ -127,35 +81,65 @@ def _closing_lines(run: Run) -> Iterator[Line]:
     for error, count in Counter(run.errors).most_common(_MOST_LISTED):
         yield line(f"opcheck error: {error}" + (f" ({count} times)" if count > 1 else ""))
     colour = {0: "green", 1: "red"}.get(run.status, "yellow")
-    yield line(f"{run.model} on {run.runtime}: {conclusion(run)}", f"bold {colour}")
-    yield line(coverage_sentence(run))
+    if not run.status and summary.has_errors(run):
+        colour = "yellow"
+    yield line(f"{run.model} on {run.runtime}: {summary.conclusion(run)}", f"bold {colour}")
+    yield line(summary.coverage_sentence(run))
+    for note in summary.notes(run):
+        yield line(f"Note: {note}", "yellow")
     if run.sweep:
-        yield line(overload_coverage(run))
+        yield line(tables.overload_coverage(run))
+        if mended := sum(bool(result.mended) for result in run.nodes):
+            yield line(f"{counted(mended, 'node')} of the passes had to be mended.")
+    elif run.mending:
+        yield line(" ".join([outcomes.fate(run.mending, run.file), *outcomes.price(run.mending)]))
+    elif run.file:
+        yield line(f"File: {run.file}")
     if run.baseline:
-        counts = change_counts(run)
-        yield line(f"Against the baseline: {', '.join(f'{counts[c]} {c}' for c in CHANGES)}.")
+        counts = summary.change_counts(run)
+        results = ", ".join(f"{counts[change]} {change}" for change in summary.CHANGES)
+        regressions = counted(len(summary.regressions(run)), "regression")
+        yield line(f"Against the baseline: {regressions}. Results: {results}.")
 
 
 def _heading(group: Group, label: str, style: str) -> Line:
-    first = group.first
-    title = _some([result.sample for result in group.results if result.sample]) or "whole model"
-    if first.scope == "node":
+    shown = group.shown
+    title = some([result.sample for result in group.results if result.sample]) or "whole model"
+    if shown.scope == "node":
         names = [str(result.node) for result in group.results]
         count = f"{len(names)} nodes" if len(names) > 1 else "node"
-        called = f", from {first.called}" if first.called and len(group.ops) == 1 else ""
-        title = f"{_some(group.ops)}{called} ({count}: {_some(names)})"
-    return line(label, style) + line(f" {title}", "bold") + line(f"  {first.rule_id}", "dim")
+        called = f", from {shown.called}" if shown.called and len(group.ops) == 1 else ""
+        title = f"{some(group.ops)}{called} ({count}: {some(names)})"
+    return line(label, style) + line(f" {title}", "bold") + line(f"  {shown.rule_id}", "dim")
 
 
-def _group_lines(group: Group, root: str) -> Iterator[Line]:
-    first = group.first
-    label, style = _LABELS[first.level]
-    if first.change == "lost":
+def _echo_lines(group: Group) -> Iterator[Line]:
+    found = group.shown.findings[0]
+    yield line(f"Because of the nodes above, the whole model {messages.headline(found)}")
+    more = [messages.describe_sizes(found), found.advice, *messages.cures(found)]
+    yield from (line(f"  {text}") for text in more if text)
+
+
+def _group_lines(group: Group, run: Run) -> Iterator[Line]:
+    shown = group.shown
+    label, style = _LABELS[shown.level]
+    if shown.change == "lost":
         label, style = "LOST COVERAGE", "bold red"
-    yield _heading(group, f"NEW {label}" if first.change == "new" else label, style)
+    yield _heading(group, f"NEW {label}" if shown.change == "new" else label, style)
+    yield from _place_lines(group.locations, run.root)
+    if not shown.findings:
+        yield line(f"  {messages.why_bypassed(shown)}")
+        return
+    opening = f"Node {shown.node}" if len(group.results) > 1 and shown.node else "It"
+    for text in list(messages.account(shown, opening, run.runtime))[:_MOST_LINES_OF_A_FAIL]:
+        yield line(f"  {text}")
+    if group.modules:
+        yield line(f"  Module: {some(group.modules)}")
+    if set(shown.onnx_nodes) - {shown.node}:
+        yield line(f"  ONNX nodes: {some(shown.onnx_nodes, 6)}")
 
-    suspects = first.findings[0].suspect_locations if first.findings else ()
-    locations = list(dict.fromkeys(suspects)) or group.locations
+
+def _place_lines(locations: Sequence[Location], root: str) -> Iterator[Line]:
     for location in locations[:_MOST_LISTED]:
         yield line(f"  {_place(location, root)}", "blue")
         if location.code:
@@ -163,23 +147,46 @@ def _group_lines(group: Group, root: str) -> Iterator[Line]:
     if len(locations) > _MOST_LISTED:
         yield line(f"  and {len(locations) - _MOST_LISTED} more lines, in the log", "dim")
 
-    if not first.findings:
-        yield line(f"  {first.message.partition(' was not compared. ')[2] or first.message}")
-        return
-    gravest, *others = first.findings
-    yield line(f"  It {messages.headline(gravest)}")
-    for detail in messages.details(gravest):
-        yield line(f"  {detail}")
-    for finding in others[:_MOST_LISTED]:
-        if finding.probe != "materialized" or finding.rule_id != gravest.rule_id:
-            yield line(f"  It also {messages.headline(finding)}", "dim")
+
+def _mended_lines(mending: Mending, root: str) -> Iterator[Line]:
+    for change in mending.changes:
+        nodes = change.nodes and f" ({counted(len(change.nodes), 'node')}: {some(change.nodes)})"
+        yield line("MENDED", "bold green") + line(f" {change.op}{nodes or ''}", "bold")
+        yield from _place_lines([change.location] if change.location else [], root)
+        yield line(f"  {messages.sentence(change.done)} {outcomes.cost(change)}".rstrip())
+        if change.module:
+            yield line(f"  Module: {change.module}")
+        if change.snippet:
+            yield line("  The same without opcheck:")
+            yield from (line(f"      {text}", "dim") for text in change.snippet.splitlines())
+        yield _BLANK
+    for attempt in mending.unmended:
+        yield line("NOT MENDED", "bold red") + line(f" {attempt.op}", "bold")
+        yield from _place_lines([attempt.location] if attempt.location else [], root)
+        yield line(f"  Tried: {'; '.join(attempt.tried) or 'nothing applies'}.")
+        yield _BLANK
+
+
+def _precision_lines(loss: PrecisionLoss, run: Run) -> Iterator[Line]:
+    yield line(f"The file uses {loss.kind}. Signal over noise, by output:", "bold")
+    rows = [[f"  {output.name}", outcomes.output_noise(output)] for output in loss.outputs]
+    yield from map(line, tables.aligned(rows))
+    if layers := outcomes.costliest(loss):
+        yield line("The costliest layers, with the ratio if only that one were narrow:", "bold")
+        rows = [
+            [
+                f"  {layer.module or some(layer.onnx_nodes)}",
+                outcomes.decibels(layer.snr_db),
+                _place(layer.location, run.root) if layer.location else "",
+            ]
+            for layer in layers
+        ]
+        yield from map(line, tables.aligned(rows))
+    if exclusion := outcomes.exclusion(loss):
+        yield line(f"To keep them wide, convert with {exclusion}")
+    yield _BLANK
 
 
 def _place(location: Location, root: str) -> str:
-    path = Path(location.path)
-    shown = path.relative_to(root) if root and path.is_relative_to(root) else path
-    return f"{shown}:{location.line}" + (f" in {location.function}" if location.function else "")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_MOST_LISTED], *(["..."] if len(names) > _MOST_LISTED else [])])
+    path = inside(location.path, root) or location.path
+    return f"{path}:{location.line}" + (f" in {location.function}" if location.function else "")

@@ -50,4 +50,5 @@ def fingerprints(identities: Iterable[Iterable[str | None]]) -> Iterator[str]:
     for identity in identities:
         text = "\0".join(part or "" for part in identity)
         seen[text] += 1
-        yield f"{hashlib.sha256(text.encode()).hexdigest()[:16]}:{seen[text]}"
+        digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+        yield f"{digest[:16]}:{seen[text]}"

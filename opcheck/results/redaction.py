@@ -2,102 +2,70 @@
 
 import math
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
-from opcheck.results import messages, rules
-from opcheck.results.base import Location, Number
+from opcheck.results import messages
+from opcheck.results.base import Number, Record
 from opcheck.results.records import Finding, Mismatch, Result, Run
 
 REDACTED = "redacted"
 """The key in a run's options that says so."""
 
-# What follows the colon in these is opcheck's own: shapes, dtypes, op names, sizes.
-_OWN_CAUSES = (rules.WRONG_SHAPE.id, rules.WRONG_DTYPE.id)
-_OWN_DETAILS = (rules.SUBGRAPH_FAILS.id, rules.TOO_LARGE.id, rules.MODEL_VANISHED.id)
-_NAMED_OPS = "there is no working translation for "
+# By name, in whichever record they stand.
+_EMPTIED = {
+    *("code", "new_code", "snippet", "arguments", "onnx"),
+    *("elements", "reproduction", "reproduction_note"),
+}
+_QUOTED = {"quoted_error", "attribution_error", "input_error"}
 _EXCEPTION_CLASS = re.compile(r"[A-Z]\w*(?:Error|Exception|Node|Unsupported)(?=:|$)")
-_QUOTED_ERROR = re.compile(r"(?:(?<=rejects the translation):|(?<=\braises) ).*", re.DOTALL)
+_OWN_WORDS = re.compile(r"while [^:]*: ")
 _LEFT_OUT = "(text left out)"
 
 
 def redacted(run: Run) -> Run:
     """Errors lose their text too, since one can quote an index, a constant or a line of code."""
-    baseline = run.baseline
-    return replace(
-        run,
-        results=tuple(map(_result, run.results)),
-        graph=tuple(
-            replace(node, arguments="", location=node.location and _location(node.location))
-            for node in run.graph
-        ),
-        options={**run.options, REDACTED: True},
-        errors=tuple(map(_error, run.errors)),
-        input_error=run.input_error and _error(run.input_error),
-        baseline=baseline and replace(baseline, fixed=tuple(map(_result, baseline.fixed))),
-    )
+    bare: Run = _redacted(run)
+    errors = tuple(map(_own_error, run.errors))
+    return replace(bare, options={**run.options, REDACTED: True}, errors=errors)
 
 
-def _result(result: Result) -> Result:
-    bare = replace(
-        result,
-        location=result.location and _location(result.location),
-        stack=tuple(map(_location, result.stack)),
-        onnx="",
-        detail="",
-        findings=tuple(map(_finding, result.findings)),
-    )
-    return replace(bare, message=_message(bare))
+def _redacted(value: Any, name: str = "") -> Any:
+    if name in _EMPTIED:
+        return type(value)()
+    if name in _QUOTED:
+        return value and _error(value)
+    if isinstance(value, tuple):
+        return tuple(map(_redacted, value))
+    if not isinstance(value, Record):
+        return value
+    fields = {name: _redacted(getattr(value, name), name) for name in value.__struct_fields__}
+    match bare := replace(value, **fields):
+        case Mismatch():
+            # Where the runtime gives 0, the exact difference is the value itself.
+            return replace(bare, max_error=_coarse(bare.max_error), excess=_coarse(bare.excess))
+        case Finding():
+            return messages.summarized(bare)
+        case Result():
+            return messages.worded(bare)
+    return bare
 
 
-def _message(result: Result) -> str:
-    if result.findings:
-        return messages.fail_message(result)
-    if result.verdict == "pass" or result.rule_id in _OWN_DETAILS:
-        return result.message
-    if result.verdict == "bypass" and (rule := rules.RULES.get(result.rule_id)):
-        names = {"node": result.node, "op": result.op, "called": result.called}
-        return messages.bypassed(rule, result.scope, "", **names).message
-    return f"{result.verdict.title()}: {messages.subject(result)} {_LEFT_OUT}."
-
-
-def _finding(finding: Finding) -> Finding:
-    what, _, cause = finding.summary.partition(": ")
-    is_own = not cause or finding.rule_id in _OWN_CAUSES or cause.startswith(_NAMED_OPS)
-    return replace(
-        finding,
-        summary=finding.summary if is_own else f"{what}: {_error(cause)}",
-        mismatch=finding.mismatch and _mismatch(finding.mismatch),
-        attribution=_QUOTED_ERROR.sub(f" {_LEFT_OUT}.", finding.attribution),
-        suspect_locations=tuple(map(_location, finding.suspect_locations)),
-        reproduction="",
-        reproduction_note="",
-    )
-
-
-def _mismatch(mismatch: Mismatch) -> Mismatch:
-    # Where the runtime gives 0, the exact difference is the value itself.
-    return replace(
-        mismatch,
-        elements=(),
-        max_error=_next_power_of_ten(mismatch.max_error),
-        excess=_next_power_of_ten(mismatch.excess),
-    )
-
-
-def _next_power_of_ten(value: Number) -> Number:
+def _coarse(value: Number) -> Number:
+    """The next power of ten."""
     if isinstance(value, str) or not 0 < value < 1e308:
         return value
     return float(f"1e{math.ceil(math.log10(value))}")
 
 
 def _error(text: str) -> str:
-    """Keeps the exception's class, after opcheck's own words on what it was checking."""
-    doing = re.match(r"while checking (?:the whole model|[\w.]+): ", text)
-    start = doing[0] if doing else ""
-    named = _EXCEPTION_CLASS.match(text.removesuffix(f" {_LEFT_OUT}"), len(start))
-    return f"{start}{named[0]} {_LEFT_OUT}" if named else start + _LEFT_OUT
+    """Keeps the exception's class."""
+    named = _EXCEPTION_CLASS.match(text.removesuffix(f" {_LEFT_OUT}"))
+    return f"{named[0]} {_LEFT_OUT}" if named else _LEFT_OUT
 
 
-def _location(location: Location) -> Location:
-    return replace(location, code="")
+def _own_error(text: str) -> str:
+    """Also keeps opcheck's words on what it was doing."""
+    doing = found[0] if (found := _OWN_WORDS.match(text)) else ""
+    return doing + _error(text.removeprefix(doing))

@@ -16,11 +16,6 @@ class Rule:
     help: str
 
 
-STAGES = (
-    *("capture", "decomposition", "translation", "optimizer"),
-    *("file", "runtime", "runtime-optimizer"),
-)
-
 RULES: dict[str, Rule] = {}
 
 
@@ -50,16 +45,16 @@ WRONG_VALUES = _rule(
     "wrong-values",
     "error",
     "The node gives wrong values",
-    "On the same inputs, the node's ONNX differs from PyTorch by more than rounding. Write the"
-    " call another way, or give the op a right translation in custom_translation_table.",
+    "On the same inputs, the node's ONNX differs from PyTorch by more than rounding. The message"
+    " says whose fault that is, and what to change.",
 )
 WRONG_SHAPE = _rule(
     1002,
     "wrong-shape",
     "error",
     "The node gives a wrong shape",
-    "The node's ONNX returns another shape than PyTorch. Write the call another way, or give the"
-    " op a right translation in custom_translation_table.",
+    "The node's ONNX returns another shape than PyTorch. The message says whose fault that is, and"
+    " what to change.",
 )
 WRONG_DTYPE = _rule(
     1003,

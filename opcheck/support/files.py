@@ -43,3 +43,18 @@ def require_writable(path: Path) -> None:
             return
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
+
+
+def read_within(path: Path, most_megabytes: int) -> bytearray:
+    """A file's content. A larger one is refused, unread if its size is known."""
+    most, content = most_megabytes * 10**6, bytearray()
+    try:
+        with path.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
+            while max(size, len(content)) <= most:
+                if not (chunk := stream.read(1 << 20)):
+                    return content
+                content += chunk
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    raise InputError(f"{path} passes the limit of {most_megabytes} MB. Is it the right file?")

@@ -5,18 +5,21 @@ import os
 import pkgutil
 import shutil
 import sys
+import sysconfig
 import threading
 import traceback
 from pathlib import Path
+from types import ModuleType
 
-import msgspec
 import psutil
 
-from opcheck.batch.jobs.job import Job
+from opcheck.batch.jobs.job import Job, digest_of
+from opcheck.support import json_text
 from opcheck.support.errors import InputError, root_cause
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.sarif"
+IMPORTS_FILE = "imports.json"
 CAUSE_FILE = "cause.txt"
 
 
@@ -34,6 +37,22 @@ def _leave_with_the_runner(lifeline: int, scratch: Path) -> None:
     os._exit(1)
 
 
+def _imported(since: float) -> dict[str, str]:
+    """Installed packages are left to their versions. A file that changed meanwhile fits nothing."""
+    standard = sysconfig.get_path("stdlib") + os.sep
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    # Not getattr, which would make a lazy module load itself.
+    files = {object.__getattribute__(module, "__dict__").get("__file__") for module in modules}
+    return {
+        os.path.abspath(file): digest_of(file) if os.path.getmtime(file) <= since else "changed"
+        for file in files
+        if isinstance(file, str)
+        and not file.startswith(standard)
+        and f"-packages{os.sep}" not in file
+        and os.path.isfile(file)
+    }
+
+
 def main() -> None:
     scratch = Path(sys.argv.pop())
     if sys.platform != "win32":
@@ -44,10 +63,12 @@ def main() -> None:
     # Code that asks a question gets an end of file, rather than waiting for the time limit.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
-    job = msgspec.json.decode((scratch / JOB_FILE).read_bytes(), type=Job)
+    job = json_text.decode((scratch / JOB_FILE).read_bytes(), Job)
     status = 0
     try:
         pkgutil.resolve_name(job.function)(**job.arguments).save(scratch / LOG_FILE)
+        imported = _imported(since=(scratch / JOB_FILE).stat().st_mtime)
+        (scratch / IMPORTS_FILE).write_bytes(json_text.encode(imported))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         cause = str(error) if isinstance(error, InputError) else f"it raises {root_cause(error)}"

@@ -5,19 +5,18 @@ import threading
 from collections.abc import Generator, Sequence
 from concurrent import futures
 
-from opcheck.batch.jobs.job import Job, failure
+from opcheck.batch.jobs.job import Done, Job, failure
 from opcheck.batch.jobs.process import run_job
-from opcheck.report import Report
 from opcheck.support.errors import InputError, root_cause
 
-Finished = Generator[tuple[Job, Report], None, None]
+Finished = Generator[tuple[Job, Done], None, None]
 
 
 def locally(jobs: Sequence[Job], at_once: int) -> Finished:
     stop = threading.Event()
     pool = futures.ThreadPoolExecutor(at_once)
     try:
-        pending = {pool.submit(run_job, job, stop): job for job in jobs}
+        pending = {pool.submit(run_job, job, stop.is_set): job for job in jobs}
         for future in futures.as_completed(pending):
             yield pending[future], future.result()
     finally:
@@ -41,16 +40,25 @@ def on_dask(jobs: Sequence[Job], address: str) -> Finished:
     with client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
-        pending = {client.submit(run_job, job, pure=False): job for job in jobs}
+        pending = {client.submit(_run_while_wanted, job, pure=False): job for job in jobs}
         for future in distributed.as_completed(pending, loop=client.loop):
             job = pending.pop(future)
             try:
-                report = future.result()
+                done = future.result()
             except (futures.CancelledError, OSError) as error:
                 raise InputError(
                     f"Lost the Dask scheduler at {address}. Run again with --resume."
                 ) from error
             except Exception as error:
-                report = failure(job, f"Dask could not run it: {root_cause(error)}")
+                done = Done(failure(job, "Dask could not run it", root_cause(error)))
             future.release()
-            yield job, report
+            yield job, done
+
+
+def _run_while_wanted(job: Job) -> Done:
+    """Dask cannot stop a running task. It only marks it, once its client has gone."""
+    import distributed
+
+    worker = distributed.get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    return run_job(job, lambda: task.state == "cancelled")

@@ -1,7 +1,9 @@
 """A job: one call of a function in a fresh process, described as plain data."""
 
+import hashlib
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -13,6 +15,8 @@ from opcheck.results.records import Run
 
 
 class Job(Struct, frozen=True, kw_only=True):
+    """One model of a suite, or one part of a sweep."""
+
     name: str
     function: str
     """``module:function``. It takes the arguments as keywords, and returns a ``Report``."""
@@ -28,12 +32,30 @@ class Job(Struct, frozen=True, kw_only=True):
     folder: str = field(default_factory=os.getcwd)
 
 
-def failure(job: Job, cause: str) -> Report:
+class Done(NamedTuple):
+    """What comes back from a job."""
+
+    report: Report
+    imported: Mapping[str, str] = {}
+    """The digest of each file of the project that the job imported."""
+
+
+def digest_of(file: str) -> str:
+    try:
+        with open(file, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError:
+        return ""
+
+
+def failure(job: Job, cause: str, quoted_error: str = "") -> Report:
     """What stands in the log for a job that gave no report."""
     runs = []
     for run in job.blank_runs or (Run(model=job.name, runtime=Options.runtime),):
         # A sweep's run gathers many jobs, so the result has to say which one this was.
         sample, detail = (job.name, f"{job.name}: {cause}") if run.sweep else ("", cause)
-        result = messages.bypassed(rules.JOB_FAILED, "model", detail, sample=sample)
+        result = messages.bypassed(
+            rules.JOB_FAILED, "model", detail, quoted_error=quoted_error, sample=sample
+        )
         runs.append(replace(run, results=(result,), root=job.folder))
     return Report(tuple(runs))

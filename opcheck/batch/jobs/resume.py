@@ -1,7 +1,9 @@
 """The reports of finished jobs, kept beside the log until it is written."""
 
+import functools
 import hashlib
 import importlib.metadata
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,31 +11,40 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from opcheck.batch.jobs.job import Job
+from opcheck.batch.jobs.job import Done, Job, digest_of
 from opcheck.report import Report, load_with_reproductions
-from opcheck.support.errors import InputError
+from opcheck.support import json_text
+
+_IMPORTS = "imports.json"
 
 
 class Journal:
+    """Lets a run that was interrupted go on where it stopped."""
+
     def __init__(self, folder: Path, jobs: Sequence[Job]) -> None:
         self._folder = folder
+        self._digest_of = functools.cache(digest_of)
         packages = sorted({f"{d.name} {d.version}" for d in importlib.metadata.distributions()})
         self._entries = {job.name: folder / _digest(job, packages) / "log.sarif" for job in jobs}
 
     def recall(self, job: Job) -> Report | None:
-        """The job's report, unless the job, its sources or any installed package has changed."""
+        """The job's report, unless the job, its sources, its imports or a package has changed."""
+        log = self._entries[job.name]
         try:
-            return load_with_reproductions(self._entries[job.name])
-        except InputError:
+            imported = json_text.decode(log.with_name(_IMPORTS).read_bytes(), dict[str, str])
+            is_fresh = all(self._digest_of(file) == digest for file, digest in imported.items())
+            return load_with_reproductions(log) if is_fresh else None
+        except (OSError, ValueError):
             return None
 
-    def record(self, job: Job, report: Report) -> None:
+    def record(self, job: Job, done: Done) -> None:
         """Leaves out a job that did not finish, which deserves another try."""
-        if any(run.unfinished or run.errors for run in report.runs):
+        if any(run.unfinished or run.errors for run in done.report.runs):
             return
         entry = self._entries[job.name].parent
         draft = entry.with_suffix(".draft")
-        report.save(draft / "log.sarif")
+        done.report.save(draft / "log.sarif")
+        (draft / _IMPORTS).write_bytes(json_text.encode(done.imported))
         shutil.rmtree(entry, ignore_errors=True)
         draft.rename(entry)
 
@@ -44,9 +55,6 @@ class Journal:
 def _digest(job: Job, packages: list[str]) -> str:
     # Raising a limit is a usual reason to resume, and changes no finished job's report.
     essence = replace(job, timeout=None, memory_gb=None)
-    digest = hashlib.sha256(msgspec.json.encode([essence, packages], order="sorted"))
-    for source in map(Path, job.sources):
-        if source.is_file():
-            with source.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:24]
+    sources = [digest_of(source) for source in job.sources]
+    facts = json.dumps(msgspec.to_builtins([essence, packages, sources]), sort_keys=True)
+    return hashlib.sha256(facts.encode()).hexdigest()[:24]

@@ -13,9 +13,8 @@ from opcheck.batch.jobs.resume import Journal
 from opcheck.batch.merge import merged
 from opcheck.report import Report
 from opcheck.results.records import Shard
+from opcheck.results.statuses import STATUSES
 from opcheck.support.errors import one_line
-
-_OUTCOMES = {0: "ok", 1: "has failures", 2: "bad input", 3: "opcheck error", 4: "not checked"}
 
 
 def run_jobs(
@@ -26,19 +25,20 @@ def run_jobs(
     if reports:
         _say(f"Resuming: {len(reports)} of {len(jobs)} jobs are done already.")
     with contextlib.closing(execute([job for job in jobs if job.name not in reports])) as finished:
-        for job, report in finished:
-            reports[job.name] = report
+        for job, done in finished:
+            reports[job.name] = done.report
             try:
-                journal.record(job, report)
+                journal.record(job, done)
             except OSError as error:
                 _say(f"Cannot keep {job.name} for --resume: {error.strerror}.")
-            _say(f"[{len(reports)}/{len(jobs)}] {job.name}: {_OUTCOMES[report.status]}")
+            _say(f"[{len(reports)}/{len(jobs)}] {job.name}: {STATUSES[done.report.status]}")
     return merged({job.name: reports[job.name] for job in jobs})
 
 
 def share_of(jobs: Sequence[Job], index: int, count: int) -> tuple[Sequence[Job], Shard]:
     """Every ``count``-th job. Shards beyond the number of jobs are empty, and never missed."""
-    plan = hashlib.sha256("\n".join(job.name for job in jobs).encode()).hexdigest()[:8]
+    names = "\n".join(job.name for job in jobs)
+    plan = hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()[:8]
     return jobs[index - 1 :: count], Shard(index=index, count=min(count, len(jobs)), plan=plan)
 
 

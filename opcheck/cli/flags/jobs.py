@@ -11,6 +11,7 @@ from typing import Annotated
 from msgspec.structs import replace
 
 from opcheck.batch.jobs.job import Job
+from opcheck.batch.merge import MOST_SHARDS
 from opcheck.cli.flags.groups import flag
 from opcheck.report import Report
 from opcheck.support.errors import InputError
@@ -67,7 +68,10 @@ class JobFlags:
         return "{}-{}-of-{}".format(name, *self._share()) if self.shard else name
 
     def _share(self) -> tuple[int, int]:
-        found = re.fullmatch(r"(\d+)/(\d+)", "1/1" if self.shard is None else self.shard)
-        if not found or not 1 <= int(found[1]) <= int(found[2]):
-            raise InputError(f"--shard takes I/N with I from 1 to N, not {self.shard!r}.")
+        found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "1/1" if self.shard is None else self.shard)
+        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARDS:
+            raise InputError(
+                f"--shard takes I/N with I from 1 to N, and N up to {MOST_SHARDS:,},"
+                f" not {self.shard!r}."
+            )
         return int(found[1]), int(found[2])

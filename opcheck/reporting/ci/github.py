@@ -7,15 +7,18 @@ GitHub ignores kinds and suppressions, needs a file of the repository for every 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote
 
 import sarif_om as om
 from msgspec.structs import replace
 
-from opcheck.reporting.sarif import write as sarif_writer
+from opcheck.reporting.ansi import encodable
+from opcheck.reporting.sarif import objects
+from opcheck.reporting.summary import echo_of_nodes
 from opcheck.results.base import Location
 from opcheck.results.identity import fault_of, fingerprints, operator_of, place_of
+from opcheck.results.messages import plain
 from opcheck.results.records import Result, Run
+from opcheck.support import paths
 
 # GitHub keeps 5,000 results, and takes 10 MB.
 _MOST_ALERTS = 5000
@@ -48,15 +51,16 @@ def encode(runs: Sequence[Run], folder: Path) -> bytes:
         del alerts[_MOST_ALERTS:]
     hashes = fingerprints(alert.identity() for alert in alerts)
     invocation = om.Invocation(
-        execution_successful=not notes,
-        tool_execution_notifications=sarif_writer.notifications(notes),
+        # GitHub rejects the whole upload of a run that did not succeed.
+        execution_successful=True,
+        tool_execution_notifications=objects.notifications(map(encodable, notes), "warning"),
     )
     run = om.Run(
-        tool=sarif_writer.tool(alert.results[0] for alert in alerts),
+        tool=objects.tool(alert.results[0] for alert in alerts),
         invocations=[invocation],
         results=list(map(_result, alerts, hashes)),
     )
-    return sarif_writer.encode_log([run])
+    return objects.encode_log([run])
 
 
 class _Repository:
@@ -68,8 +72,10 @@ class _Repository:
         for place in filter(None, places):
             path = self._folder / place.path
             # The log may come from a checkout in another folder, or on another machine.
-            if root and path.is_relative_to(root) and not Path(root).is_relative_to(self._top):
-                path = path if path.is_relative_to(self._top) else self._moved(path, root)
+            relative = paths.inside(place.path, root)
+            is_here = paths.inside(root, str(self._top)) or paths.inside(place.path, str(self._top))
+            if relative and not is_here:
+                path = self._folder / relative
             installed = {"site-packages", "dist-packages"} & set(path.parts)
             if path.is_relative_to(self._top) and not installed and path.is_file():
                 return replace(place, path=path.relative_to(self._top).as_posix())
@@ -81,13 +87,11 @@ class _Repository:
         usual = [name for name in ("pyproject.toml", "README.md") if name in names]
         return Location([*usual, *names, "pyproject.toml"][0], 1)
 
-    def _moved(self, path: Path, root: str) -> Path:
-        return self._folder / path.relative_to(root)
-
 
 def _alerts(run: Run, repository: _Repository) -> Iterator[_Alert]:
     """The nodes that fail alike on one line are one alert."""
-    active = [r for r in run.results if r.verdict == "fail" and not r.suppression]
+    echo = echo_of_nodes(run)
+    active = [r for r in run.results if r.verdict == "fail" and not r.suppression and r is not echo]
     anywhere = (each for result in active for each in (result.location, *result.stack))
     fallback = repository.first_inside(anywhere, run.root) or repository.anchor()
     alerts: dict[object, _Alert] = {}
@@ -103,15 +107,14 @@ def _result(alert: _Alert, line_hash: str) -> om.Result:
     nodes = f", {count} nodes" if count > 1 else ""
     text = f"{alert.run.model} on {alert.run.runtime}{nodes}: {first.message}"
     place = om.PhysicalLocation(
-        artifact_location=om.ArtifactLocation(uri=quote(alert.location.path)),
+        artifact_location=om.ArtifactLocation(uri=paths.to_uri(alert.location.path)),
         region=om.Region(start_line=alert.location.line),
     )
     return om.Result(
         rule_id=first.rule_id,
         kind="fail",
         level=first.level,
-        # "[text](target)" would be a link.
-        message=sarif_writer.message(text[:_LONGEST_MESSAGE].replace("](", "] (")),
+        message=objects.message(plain(encodable(text[:_LONGEST_MESSAGE]))),
         locations=[om.Location(physical_location=place)],
         # Left to the upload, every alert on a line would get the same one.
         partial_fingerprints={"primaryLocationLineHash": line_hash},

@@ -3,18 +3,22 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from opcheck.reporting import terminal
+from opcheck.reporting import summary, terminal
+from opcheck.reporting.ansi import printable
 from opcheck.results.records import Run
+from opcheck.results.statuses import STATUSES
 
 # GitHub drops a step summary of more than 1 MiB.
 _MOST_DETAIL_CHARACTERS = 200_000
-_STATUS_WORDS = {0: "ok", 1: "**FAIL**", 2: "**bad input**", 3: "**error**", 4: "**not checked**"}
 
 
 def encode(runs: Sequence[Run]) -> bytes:
-    good = sum(run.status == 0 for run in runs)
-    lines = [f"## opcheck: {good} of {len(runs)} ok", "", *_table(runs)]
-    notable = [run for run in runs if _has_news(run)]
+    title = f"{sum(run.status == 0 for run in runs)} of {len(runs)} ok"
+    if any(run.baseline for run in runs):
+        count = sum(len(summary.regressions(run)) for run in runs)
+        title += f", {summary.counted(count, 'regression')}"
+    lines = [f"## opcheck: {title}", "", *_table(runs)]
+    notable = sorted(filter(_has_news, runs), key=lambda run: run.status != 1)
     for run in notable:
         text = terminal.plain_summary([run])
         room = _MOST_DETAIL_CHARACTERS // len(notable)
@@ -27,17 +31,17 @@ def encode(runs: Sequence[Run]) -> bytes:
 
 
 def _table(runs: Sequence[Run]) -> Iterator[str]:
-    changes = terminal.CHANGES if any(run.baseline for run in runs) else ()
+    changes = summary.CHANGES if any(run.baseline for run in runs) else ()
     verdicts = ("pass", "bypass", "fail")
     header = ["model", "runtime", "result", *verdicts, "known", "whole model", *changes]
     yield _row([title.capitalize() for title in header])
     yield _row(["---"] * len(header))
     for run in runs:
-        counts, changed = run.node_counts, terminal.change_counts(run)
+        counts, changed = run.node_counts, summary.change_counts(run)
         yield _row(
             [
                 *(_code(name).replace("|", "\\|") for name in (run.model, run.runtime)),
-                _STATUS_WORDS[run.status],
+                _status(run),
                 *(counts[verdict] for verdict in ("pass", "bypass", "fail")),
                 sum(bool(result.suppression) for result in run.results),
                 run.whole_model.verdict if run.whole_model and not run.sweep else "-",
@@ -46,11 +50,17 @@ def _table(runs: Sequence[Run]) -> Iterator[str]:
         )
 
 
+def _status(run: Run) -> str:
+    if run.status:
+        return f"**{STATUSES[run.status]}**"
+    return "no worse, still wrong" if summary.has_errors(run) else "ok"
+
+
 def _has_news(run: Run) -> bool:
-    if run.status or run.stale_entries:
+    if run.status or run.stale_entries or run.mending or run.precision or summary.notes(run):
         return True
     if run.baseline:
-        return bool(run.baseline.versions or set(+terminal.change_counts(run)) - {"unchanged"})
+        return bool(run.baseline.versions or set(+summary.change_counts(run)) - {"unchanged"})
     return any(result.verdict == "fail" for result in run.results)
 
 
@@ -59,7 +69,7 @@ def _row(cells: Sequence[object]) -> str:
 
 
 def _code(text: str) -> str:
-    line = " ".join(text.split())
+    line = printable(" ".join(text.split()))
     fence, padding = _backticks(line, 1), " " * ("`" in line)
     return f"{fence}{padding}{line}{padding}{fence}"
 

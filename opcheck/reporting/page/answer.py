@@ -4,28 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.page.cards import Card
-from opcheck.reporting.wording import counted
-from opcheck.results import rules
+from opcheck.reporting.summary import counted
+from opcheck.results import messages, rules
 from opcheck.results.records import Run
 
-STAGES = {
-    "capture": "torch.export recorded something other than what the module computes, or raised.",
-    "decomposition": "PyTorch went wrong as it rewrote the graph in simpler ops.",
-    "translation": "The step from PyTorch's ops to ONNX's is at fault.",
-    "optimizer": "The ONNX was right until onnxscript converted and optimized it.",
-    "runtime": "The ONNX is right, but the runtime does not compute it rightly.",
-    "runtime-optimizer": "The runtime's own graph optimizations change the outputs.",
-}
-_MODEL_ADVICE = {
-    "capture": "Write this line so that torch.export can record it for every input. For a branch"
-    " on values or sizes, use torch.cond.",
-    "decomposition": "Write this line with other ops, and report the fault to PyTorch.",
-    "optimizer": "Write this line another way, and report the fault to onnxscript.",
-    "runtime": "Write this line another way, and report the fault to the runtime's makers.",
-    "runtime-optimizer": "Lower the runtime's graph optimizations, or write this line another way.",
-}
 _NO_ANSWER = {2: "The input is bad", 3: "The check is incomplete", 4: "Too little was checked"}
 
 
@@ -43,7 +27,7 @@ class Answer:
 def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> Answer:
     statuses = {run.status for run in runs} or {4}
     status = next(each for each in (2, 1, 3, 4, 0) if each in statuses)
-    fresh = (c for c in cards if c.mark in marks.TROUBLE and c.result.change != "unchanged")
+    fresh = (c for c in cards if c.mark in summary.TROUBLE and c.result.change != "unchanged")
     lead = next((card for card in cards if card.counts), None) or next(fresh, None)
     if status == 1:
         mark, headline = "fail", _fault(runs, [card for card in cards if card.counts])
@@ -59,10 +43,10 @@ def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> Answer:
 
 
 def node_counts(runs: Sequence[Run]) -> dict[str, int]:
-    counts = Counter(marks.mark_of(result) for run in runs for result in run.nodes)
+    counts = Counter(summary.mark_of(result) for run in runs for result in run.nodes)
     # A compact baseline counts its passes without listing them.
     counts["pass"] = sum(run.node_counts["pass"] for run in runs)
-    return marks.tally(counts.elements())
+    return summary.tally(counts.elements())
 
 
 def percent(part: int, whole: int) -> str:
@@ -80,28 +64,17 @@ def whole_model(run: Run) -> str:
 def status_mark(run: Run) -> str:
     if run.status:
         return "fail" if run.status == 1 else "bypass"
-    return "warning" if "warning" in map(marks.mark_of, run.results) else "pass"
+    return "warning" if "warning" in map(summary.mark_of, run.results) else "pass"
 
 
 def gravest_first(runs: Sequence[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: marks.MARKS.index(status_mark(run)))
+    return sorted(runs, key=lambda run: summary.MARKS.index(status_mark(run)))
 
 
 def advice(card: Card) -> str:
-    finding = card.finding
-    if finding and finding.workaround:
-        return f"Use {finding.workaround}: the model was checked to be right that way."
-    if finding and card.result.scope == "model":
-        if card.result.rule_id == rules.EXPORT_FAILED.id and finding.suspects:
-            return "Mend the nodes that cannot be translated."
-        if any(result.node in finding.suspects and result.findings for result in card.run.nodes):
-            return "Mend the failing nodes first, then check again."
-        if finding.stage in _MODEL_ADVICE:
-            return _MODEL_ADVICE[finding.stage]
-    if card.result.change == "lost":
-        return "The baseline compared this, and this log does not. " + card.story
-    # A rule's help first says what happened, which the page has shown by now.
-    return (card.rule.help.partition(". ")[2] or card.rule.help) if card.rule else ""
+    if finding := card.finding:
+        return " ".join([messages.advice(finding), *messages.cures(finding)]).strip()
+    return card.rule.help if card.rule else ""
 
 
 def _fault(runs: Sequence[Run], counting: Sequence[Card]) -> str:

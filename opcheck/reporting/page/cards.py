@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting.grouping import Group, group_results
-from opcheck.reporting.marks import MARKS, mark_of
+from opcheck.reporting.summary import MARKS, Group, group_results, mark_of
 from opcheck.results import messages
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Result, Run
@@ -88,10 +87,10 @@ def _groups(run: Run) -> Iterator[Group]:
 
 
 def _rank(run: Run, group: Group) -> tuple[bool, bool, int]:
-    first = group.first
+    first = group.shown
     return not run.counts_against(first), first.change == "unchanged", MARKS.index(mark_of(first))
 
 
 def _representative(group: Group) -> Result:
     reproduced = (r for r in group.results if r.findings and r.findings[0].reproduction)
-    return next(reproduced, group.first)
+    return next(reproduced, group.shown)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.page.cards import Card
 from opcheck.reporting.page.views import Views
 from opcheck.reporting.picture.engine import LayoutError
+from opcheck.reporting.picture.labels import with_stride
 from opcheck.reporting.picture.outline import Outline
-from opcheck.reporting.wording import short_path, with_stride
 from opcheck.results import messages
 from opcheck.results.records import GraphNode, Result, Run
+from opcheck.support.paths import short_path
 
 _FIELDS = (
     *("name", "op", "mark", "module", "place", "code", "values", "comparedOn", "onnxOps"),
@@ -27,7 +28,7 @@ def data_of(runs: Sequence[Run], cards: Sequence[Card]) -> dict[str, Any]:
     for run in runs:
         graph = {node.name: node for node in run.graph}
         numbers = {name: number for number, name in enumerate(graph)}
-        suspects = marks.suspects_of(run)
+        suspects = summary.suspects_of(run)
         results = {result.node: result for result in run.nodes}
         pairs = [(node, results.get(name)) for name, node in graph.items()]
         rows = [{**_from_graph(node, run, numbers), **_from_result(r, run)} for node, r in pairs]
@@ -40,7 +41,7 @@ def data_of(runs: Sequence[Run], cards: Sequence[Card]) -> dict[str, Any]:
             if row.get("name") in suspects:
                 row["suspect"] = anchors.get(id(run.whole_model), "")
             row["finding"] = anchors.get(id(listed_result), "")
-        outline = Outline(run.graph, marks.node_marks([run]))
+        outline = Outline(run.graph, summary.node_marks([run]))
         described.append(
             {
                 "name": f"{run.model} on {run.runtime}",
@@ -54,7 +55,7 @@ def data_of(runs: Sequence[Run], cards: Sequence[Card]) -> dict[str, Any]:
         layouts, problem = [], str(error)
     return {
         "fields": _FIELDS,
-        "marks": marks.MARKS,
+        "marks": summary.MARKS,
         "texts": list(texts),
         "runs": described,
         "layouts": layouts,
@@ -84,7 +85,7 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
     fields = {
         "name": result.node or "",
         "op": result.op or "",
-        "mark": marks.mark_of(result),
+        "mark": summary.mark_of(result),
         "module": result.module,
         "place": f"{short_path(place.path, run.root)}:{place.line}" if place else "",
         "code": place.code if place else "",

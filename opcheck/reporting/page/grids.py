@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.page.answer import percent
 from opcheck.results.records import Run
 
@@ -57,13 +57,13 @@ def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> Grid:
         for result in runs[column.run].nodes:
             if (op := str(result.op)) not in found:
                 found[op] = [[] for _ in columns]
-            found[op][position].append(marks.mark_of(result))
-    rows = {op: list(map(marks.tally, cells)) for op, cells in found.items()}
-    ranks = {op: min(marks.MARKS.index(m) for cell in rows[op] for m in cell) for op in rows}
+            found[op][position].append(summary.mark_of(result))
+    rows = {op: list(map(summary.tally, cells)) for op, cells in found.items()}
+    ranks = {op: min(summary.MARKS.index(m) for cell in rows[op] for m in cell) for op in rows}
     ordered = sorted(rows, key=lambda op: (ranks[op], op))
     return Grid(
         title,
         columns,
-        troubled={op: rows[op] for op in ordered if marks.MARKS[ranks[op]] != "pass"},
-        passing={op: rows[op] for op in ordered if marks.MARKS[ranks[op]] == "pass"},
+        troubled={op: rows[op] for op in ordered if summary.MARKS[ranks[op]] != "pass"},
+        passing={op: rows[op] for op in ordered if summary.MARKS[ranks[op]] == "pass"},
     )

@@ -8,12 +8,14 @@ from importlib import resources
 
 import jinja2
 
-from opcheck.reporting import marks, wording
+from opcheck.reporting import summary
 from opcheck.reporting.page import answer, cards, evidence, explorer, grids
-from opcheck.reporting.terminal import change_counts, conclusion
+from opcheck.reporting.summary import change_counts, conclusion
 from opcheck.results import messages
 from opcheck.results.records import Run
 from opcheck.results.redaction import REDACTED
+from opcheck.results.stages import STAGES
+from opcheck.support.paths import short_path
 from opcheck.version import __version__
 
 _STYLES = ("base.css", "report.css", "explorer.css")
@@ -27,13 +29,14 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.globals.update(
+    STAGES=STAGES,
     answers=answer,
     change_counts=change_counts,
     conclusion=conclusion,
     evidence=evidence,
-    marks=marks,
+    summary=summary,
     messages=messages,
-    wording=wording,
+    short_path=short_path,
 )
 
 

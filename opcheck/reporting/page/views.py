@@ -8,12 +8,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.picture import dot, engine
 from opcheck.reporting.picture.outline import Fold, Outline
 from opcheck.reporting.picture.scene import Box, Frame, Pointer, Scene
 from opcheck.reporting.picture.selection import Selection, worth_opening
-from opcheck.reporting.wording import counted
+from opcheck.reporting.summary import counted
 
 _POINTS_PER_INCH = 72
 _BOX = {"width": 3.1, "height": 0.64}
@@ -84,8 +84,8 @@ def _box(box: Box, outline: Outline, numbers: Mapping[str, int]) -> dict[str, An
     if not isinstance(box, Fold):
         return {"node": numbers[box.name]}
     counts = outline.tally(box)
-    summary = marks.in_words(counts) or counted(len(box.nodes), "node")
-    return {"title": box.title, "mark": marks.gravest(counts), "summary": summary}
+    words = summary.in_words(counts) or counted(len(box.nodes), "node")
+    return {"title": box.title, "mark": summary.gravest(counts), "summary": words}
 
 
 def _layout(placed: dict[str, Any]) -> dict[str, Any]:

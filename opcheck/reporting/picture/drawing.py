@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.picture import dot, engine, labels
 from opcheck.reporting.picture.outline import Outline, is_stored, title_of
 from opcheck.reporting.picture.scene import Pointer, Scene
 from opcheck.reporting.picture.selection import Selection
-from opcheck.reporting.terminal import conclusion, coverage_sentence
+from opcheck.reporting.summary import conclusion, coverage_sentence
 from opcheck.results.records import GraphNode, Run
 from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable, write_atomically
@@ -45,7 +45,7 @@ class Subject:
         if not graph:
             caption.append("There is no graph to draw.")
         title = runs[0].model if runs else ""
-        return cls(title, graph, marks.node_marks(runs), caption=caption)
+        return cls(title, graph, summary.node_marks(runs), caption=caption)
 
 
 class Drawing:

@@ -4,12 +4,14 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting import marks
+from opcheck.reporting import summary
 from opcheck.reporting.picture.dot import Attributes, Markup, escaped
 from opcheck.reporting.picture.outline import Fold, Outline, is_stored
 from opcheck.reporting.picture.scene import Box, Frame, Pointer
-from opcheck.reporting.wording import counted, file_and_line, shortened, with_stride
-from opcheck.results.records import GraphNode
+from opcheck.reporting.summary import counted, shortened
+from opcheck.results.base import Location
+from opcheck.results.records import GraphNode, ValueInfo
+from opcheck.support.paths import pure
 
 _LONGEST_LINE = 72
 _MOST_VALUES = 6
@@ -48,9 +50,9 @@ def box_style(box: Box, outline: Outline, notes: Mapping[str, Sequence[str]]) ->
         return {"label": _table([_line(str(box), _MUTED)]), "shape": "plain"}
     if isinstance(box, Fold):
         counts = outline.tally(box)
-        mark = marks.gravest(counts)
+        mark = summary.gravest(counts)
         kind = "" if box.kind == "stretch" else f"{box.kind} of "
-        texts = [kind + counted(len(box.nodes), "node"), marks.in_words(counts)]
+        texts = [kind + counted(len(box.nodes), "node"), summary.in_words(counts)]
         lines = [_heading(box.title, mark), *(_line(text, _MUTED) for text in texts if text)]
         return {**_outlined(lines, mark), "shape": "folder"}
 
@@ -134,3 +136,12 @@ def _text(text: str, longest: int = _LONGEST_LINE) -> str:
 def _table(lines: Sequence[str]) -> Markup:
     rows = "".join(f'<tr><td align="left">{line}</td></tr>' for line in lines)
     return Markup(f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>')
+
+
+def file_and_line(location: Location) -> str:
+    return f"{pure(location.path).name}:{location.line}"
+
+
+def with_stride(value: ValueInfo) -> str:
+    stride = ", ".join(map(str, value.stride))
+    return f"{value} stride ({stride})" if stride else str(value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from opcheck.reporting.marks import tally
+from opcheck.reporting.summary import tally
 from opcheck.results.records import GraphNode
 
 _MOST_CHILDREN = 60

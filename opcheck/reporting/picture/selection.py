@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting.marks import TROUBLE
 from opcheck.reporting.picture.outline import Fold, Outline, is_stored
+from opcheck.reporting.summary import TROUBLE
 from opcheck.results.records import GraphNode
 from opcheck.support.errors import InputError
 

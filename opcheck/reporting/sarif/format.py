@@ -6,6 +6,10 @@ from collections.abc import Iterator
 
 TOOL = "opcheck"
 FORMAT_VERSION = 1
+STRUCTURED = "structured"
+"""The key that marks a run whose results have fields for their facts."""
+FAIL_LEVEL = "failLevel"
+MOST_MEGABYTES = 500
 ROOT = "SRCROOT"
 SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

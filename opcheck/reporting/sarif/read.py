@@ -4,14 +4,17 @@ import functools
 import json
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
-from urllib.request import url2pathname
 
 import msgspec
 
 from opcheck.reporting.sarif import format as sarif_format
+from opcheck.reporting.sarif.older import migrated
 from opcheck.results.records import Run
+from opcheck.support import paths
 from opcheck.support.errors import InputError
+from opcheck.support.files import read_within
+
+_path = functools.lru_cache(maxsize=1024)(paths.from_uri)
 
 
 class _Options(msgspec.Struct):
@@ -25,9 +28,15 @@ class _Options(msgspec.Struct):
 @sarif_format.collector_paused()
 def read(path: Path) -> tuple[Run, ...]:
     try:
-        log = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        return _runs(path)
+    except MemoryError:
+        raise InputError(f"{path} is too large for the memory that there is.") from None
+
+
+def _runs(path: Path) -> tuple[Run, ...]:
+    content = read_within(path, sarif_format.MOST_MEGABYTES)
+    try:
+        log = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is truncated or not JSON: {error}.") from error
     if not isinstance(log, dict) or not isinstance(log.get("runs"), list):
@@ -36,7 +45,9 @@ def read(path: Path) -> tuple[Run, ...]:
         return tuple(_run(run, path) for run in log["runs"])
     except KeyError as error:
         raise InputError(f"{path} is damaged: the key {error} is missing.") from error
-    except (msgspec.ValidationError, TypeError, AttributeError, IndexError) as error:
+    except InputError:
+        raise
+    except (msgspec.ValidationError, ValueError, TypeError, AttributeError, IndexError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
 
 
@@ -54,8 +65,8 @@ def _run(run: dict[str, Any], path: Path) -> Run:
             f"{path} has log format {version}, which is newer than this opcheck's"
             f" ({sarif_format.FORMAT_VERSION}). Upgrade opcheck to read it."
         )
-    base = run.get("originalUriBaseIds", {}).get(sarif_format.ROOT)
-    root = _path(base["uri"], "") if base else ""
+    base = run.get("originalUriBaseIds", {}).get(sarif_format.ROOT, {})
+    root = _path(base["uri"]) if "uri" in base else run["properties"].get("root", "")
     invocation = run["invocations"][0]
     results = [_result(result, root) for result in run["results"]]
     fields = {
@@ -69,14 +80,20 @@ def _run(run: dict[str, Any], path: Path) -> Run:
         fields["baseline"]["fixed"] = [each for each in results if each.get("change") == "fixed"]
     loaded = msgspec.convert(fields, Run)
     msgspec.convert(loaded.options, _Options)
-    return loaded
+    return loaded if fields.get(sarif_format.STRUCTURED) else migrated(loaded)
 
 
 def _result(result: dict[str, Any], root: str) -> dict[str, Any]:
     fields: dict[str, Any] = result["properties"]
-    fields.update(fields.pop(sarif_format.DETAILS, {}))
-    fields.update(ruleId=result["ruleId"], level=result["level"], message=_text(result))
-    if result.get("locations"):
+    unseen = result["message"].get("properties", {})
+    fields.update(unseen.get(sarif_format.DETAILS) or fields.get(sarif_format.DETAILS, {}))
+    text = _text(result).replace(unseen.get("label", ""), "", 1)
+    fields.update(
+        ruleId=result["ruleId"],
+        level=fields.get(sarif_format.FAIL_LEVEL, result["level"]),
+        message=text.removesuffix(unseen.get("links", "")),
+    )
+    if result.get("locations") and "region" in result["locations"][0]["physicalLocation"]:
         fields["location"] = _location(result["locations"][0], root)
     if result.get("stacks"):
         frames = result["stacks"][0]["frames"]
@@ -92,13 +109,6 @@ def _location(location: dict[str, Any], root: str) -> dict[str, Any]:
         "code": physical["region"].get("snippet", {}).get("text", ""),
         "function": location.get("logicalLocations", [{}])[0].get("name", ""),
     }
-
-
-@functools.lru_cache(maxsize=1024)
-def _path(uri: str, root: str) -> str:
-    if uri.startswith("file:"):
-        return str(Path(url2pathname(urlsplit(uri).path)))
-    return str(Path(root, unquote(uri)))
 
 
 def _text(holder: dict[str, Any]) -> str:

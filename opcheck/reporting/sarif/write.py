@@ -1,74 +1,37 @@
 """Runs to SARIF 2.1.0."""
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
 
-import attrs
 import msgspec
 import sarif_om as om
 from msgspec.structs import replace
 
 from opcheck.reporting.sarif import format as sarif_format
+from opcheck.reporting.sarif import places
+from opcheck.reporting.sarif.objects import encode_log, message, notifications, tool
+from opcheck.reporting.summary import shortened
 from opcheck.results.base import Location
 from opcheck.results.identity import KEY, fault_of, fingerprints, place_of
+from opcheck.results.messages import plain
 from opcheck.results.records import Result, Run
-from opcheck.results.rules import RULES, Rule
-from opcheck.version import __version__
+
+_LONGEST_DETAIL = 72
+_PROSE = {
+    *("onnx", "summary", "detail", "quotedError", "advice"),
+    *("attribution", "attributionError", "reproductionNote"),
+}
+_ROOT = {"description": {"text": "The working directory of the check."}}
 
 
 @sarif_format.collector_paused()
-def encode(runs: Iterable[Run]) -> bytes:
-    return encode_log([_run(run) for run in runs])
+def encode(runs: Iterable[Run], scripts: Mapping[str, str] | None = None) -> bytes:
+    """``scripts`` has the path of each reproduction's script, by its folder."""
+    runs = list(runs)
+    return encode_log([_run(run, len(runs) > 1, scripts or {}) for run in runs])
 
 
-def encode_log(runs: list[om.Run]) -> bytes:
-    log = om.SarifLog(version="2.1.0", schema_uri=sarif_format.SCHEMA, runs=runs)
-    return msgspec.json.encode(log_to_json(log)) + b"\n"
-
-
-def log_to_json(value: Any) -> Any:
-    """sarif-om objects as JSON data. Dictionaries are taken to be JSON data already."""
-    if isinstance(value, list):
-        return [log_to_json(item) for item in value]
-    cls: Any = type(value)
-    if cls in (str, dict, int) or not attrs.has(cls):
-        return value
-    return {
-        key: log_to_json(item)
-        for name, key, default in _fields(cls)
-        if (item := getattr(value, name)) is not None
-        # Readers disagree on the defaults of these two, so they are always written.
-        and (item != default or key in ("kind", "level"))
-    }
-
-
-@functools.cache
-def _fields(cls: Any) -> list[tuple[str, str, Any]]:
-    return [
-        (
-            field.name,
-            field.metadata["schema_property_name"],
-            field.default.factory() if hasattr(field.default, "factory") else field.default,
-        )
-        for field in attrs.fields(cls)
-    ]
-
-
-def tool(results: Iterable[Result]) -> om.Tool:
-    rule_ids = sorted({result.rule_id for result in results} & RULES.keys())
-    driver = om.ToolComponent(
-        name=sarif_format.TOOL,
-        version=__version__,
-        semantic_version=__version__,
-        rules=[_rule(RULES[rule_id]) for rule_id in rule_ids],
-    )
-    return om.Tool(driver=driver)
-
-
-def _run(run: Run) -> om.Run:
+def _run(run: Run, is_one_of_many: bool, scripts: Mapping[str, str]) -> om.Run:
     results = (*run.results, *(run.baseline.fixed if run.baseline else ()))
     invocation = om.Invocation(
         execution_successful=not (run.errors or run.input_error or run.unfinished),
@@ -77,41 +40,30 @@ def _run(run: Run) -> om.Run:
     )
     baseline = run.baseline and replace(run.baseline, fixed=())
     properties = msgspec.to_builtins(
-        replace(run, results=(), errors=(), input_error="", root="", baseline=baseline)
+        replace(run, results=(), errors=(), input_error="", baseline=baseline)
     )
-    root = {"uri": Path(run.root).as_uri().removesuffix("/") + "/"} if run.root else None
+    marks = {"formatVersion": sarif_format.FORMAT_VERSION, sarif_format.STRUCTURED: True}
     return om.Run(
         tool=tool(results),
         automation_details=om.RunAutomationDetails(id=f"opcheck/{run.model}/{run.runtime}/"),
         invocations=[invocation],
-        original_uri_base_ids={sarif_format.ROOT: root} if root else None,
-        results=list(_results(results, run)),
-        properties={"formatVersion": sarif_format.FORMAT_VERSION, **properties, "seed": run.seed},
+        # With no uri, an editor opens the files of its own workspace, not the original's.
+        original_uri_base_ids={sarif_format.ROOT: _ROOT} if run.root else None,
+        column_kind="utf16CodeUnits",
+        results=list(_results(results, run, is_one_of_many, scripts)),
+        properties={**marks, **properties, "seed": run.seed},
     )
 
 
-def _rule(rule: Rule) -> om.ReportingDescriptor:
-    return om.ReportingDescriptor(
-        id=rule.id,
-        name=rule.name.title().replace("-", ""),
-        short_description=om.MultiformatMessageString(text=f"{rule.title}."),
-        # The viewer never shows help, so the full description repeats it.
-        full_description=om.MultiformatMessageString(text=f"{rule.title}. {rule.help}"),
-        help=om.MultiformatMessageString(text=rule.help),
-        default_configuration=om.ReportingConfiguration(level=rule.level),
-    )
-
-
-def notifications(texts: Iterable[str]) -> list[om.Notification] | None:
-    return [om.Notification(level="error", message=message(text)) for text in texts] or None
-
-
-def _results(results: Sequence[Result], run: Run) -> Iterator[om.Result]:
+def _results(
+    results: Sequence[Result], run: Run, is_one_of_many: bool, scripts: Mapping[str, str]
+) -> Iterator[om.Result]:
     # The format wants suppressions, and baseline states, on every result of a run or on none.
     any_suppressed = any(result.suppression for result in results)
     identities = ((run.model, run.runtime, *fault_of(r), *place_of(r)) for r in results)
+    whose = f"{run.model} on {run.runtime}" if is_one_of_many else ""
     for result, fingerprint in zip(results, fingerprints(identities), strict=True):
-        written = _result(result, run.root)
+        written = _result(result, run.root, whose, scripts)
         written.partial_fingerprints = {KEY: fingerprint}
         if run.baseline:
             written.baseline_state = sarif_format.BASELINE_STATES.get(result.change, "unchanged")
@@ -123,50 +75,56 @@ def _results(results: Sequence[Result], run: Run) -> Iterator[om.Result]:
         yield written
 
 
-def _result(result: Result, root: str) -> om.Result:
+def _result(result: Result, root: str, whose: str, scripts: Mapping[str, str]) -> om.Result:
     properties = msgspec.to_builtins(replace(result, location=None, stack=(), message=""))
     del properties["ruleId"]
-    properties.pop("level", None)
+    level = properties.pop("level", "none")
+    if result.verdict == "fail" and (result.suppression or result.change == "fixed"):
+        # An editor marks by level alone, and these must not stay red.
+        properties[sarif_format.FAIL_LEVEL], level = level, "note"
+
+    suspects = result.findings[0].suspect_locations if result.findings else ()
+    related = [places.location(place, root) for place in dict.fromkeys(suspects)]
+    folders = dict.fromkeys(f.reproduction for f in result.findings if f.reproduction in scripts)
+    links = ""
+    for number, folder in enumerate(folders, 1):
+        related.append({"id": number, **places.location(Location(scripts[folder], 1), root)})
+        links += f"\n[Open {folder}/repro.py]({number})"
+
+    label = _label(result, whose)
+    verdict, colon, rest = result.message.partition(":")
+    text = message(f"{verdict}{label}{colon}{rest}{links}")
+    unseen: dict[str, Any] = {"label": label, "links": links}
     details = {key: properties.pop(key) for key in sarif_format.DETAIL_KEYS if key in properties}
     if details:
-        properties[sarif_format.DETAILS] = details
-
-    frames = [om.StackFrame(location=_location(frame, root)) for frame in result.stack]
-    suspects = result.findings[0].suspect_locations if result.findings else ()
+        properties[sarif_format.DETAILS] = shown = _narrow(details)
+        unseen[sarif_format.DETAILS] = details if shown != details else None
+    text.properties = {key: value for key, value in unseen.items() if value} or None
+    cures = dict.fromkeys(cure for finding in result.findings for cure in finding.cures)
     return om.Result(
         rule_id=result.rule_id,
         kind=sarif_format.KINDS[result.verdict],
-        level=result.level,
-        message=message(result.message),
-        locations=[_location(result.location, root)] if result.location else None,
-        related_locations=[_location(place, root) for place in dict.fromkeys(suspects)] or None,
-        stacks=[om.Stack(message=message("Python stack"), frames=frames)] if frames else None,
+        level=level,
+        message=text,
+        locations=[places.location(result.location, root) if result.location else places.NOWHERE],
+        related_locations=related or None,
+        stacks=[places.stack(result.stack, root)] if result.stack else None,
+        fixes=[fix for cure in cures if (fix := places.quick_fix(cure, root))] or None,
         properties=properties,
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def _location(location: Location, root: str) -> Any:
-    """As JSON data already, since many nodes and stacks share each line."""
-    snippet = om.ArtifactContent(text=location.code) if location.code else None
-    function = om.LogicalLocation(name=location.function, kind="function")
-    written = om.Location(
-        physical_location=om.PhysicalLocation(
-            artifact_location=_artifact(location.path, root),
-            region=om.Region(start_line=location.line, snippet=snippet),
-        ),
-        logical_locations=[function] if location.function else None,
-    )
-    return log_to_json(written)
+def _label(result: Result, whose: str) -> str:
+    """An editor lists the results of all runs together, and shows nothing but their messages."""
+    change = "" if result.change == "unchanged" else result.change
+    words = ", ".join(filter(None, ["known" if result.suppression else change, whose]))
+    return f" ({plain(words)})" if words and result.verdict != "pass" else ""
 
 
-def _artifact(name: str, root: str) -> om.ArtifactLocation:
-    path = PurePath(name)
-    if root and path.is_relative_to(root):
-        relative = quote(path.relative_to(root).as_posix())
-        return om.ArtifactLocation(uri=relative, uri_base_id=sarif_format.ROOT)
-    return om.ArtifactLocation(uri=Path(path).as_uri() if path.is_absolute() else quote(name))
-
-
-def message(text: str) -> om.Message:
-    return om.Message(text=text.replace("{", "{{").replace("}", "}}"))
+def _narrow(value: Any, key: str = "") -> Any:
+    """VS Code does not wrap a text inside an object, and widens its whole tab instead."""
+    if isinstance(value, dict):
+        return {name: _narrow(item, name) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(map(_narrow, value))
+    return shortened(value, _LONGEST_DETAIL) if key in _PROSE else value

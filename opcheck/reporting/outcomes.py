@@ -1,0 +1,74 @@
+"""In words: how much a narrow file loses, and what ``fix`` did."""
+
+from opcheck.reporting.summary import counted
+from opcheck.results.base import Number
+from opcheck.results.mending import Change, Mending
+from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
+
+_FEWEST_LISTED, _MOST_LISTED = 3, 8
+# A layer this far above the worst adds under a twentieth of its noise.
+_NEGLIGIBLE_DB = 13
+
+
+def decibels(ratio: Number) -> str:
+    if isinstance(ratio, str):
+        return "exact" if ratio == "inf" else "no signal"
+    return f"{ratio:.1f} dB"
+
+
+def output_noise(output: OutputNoise) -> str:
+    text, worst = decibels(output.snr_db), output.worst_channel_snr_db
+    if output.worst_channel and worst is not None:
+        text += f"; its worst channel, {output.worst_channel}: {decibels(worst)}"
+    return text
+
+
+def costliest(loss: PrecisionLoss) -> list[LayerCost]:
+    ratios = [layer.snr_db for layer in loss.layers if not isinstance(layer.snr_db, str)]
+    limit = min(ratios, default=0) + _NEGLIGIBLE_DB
+    count = len(loss.layers) - len(ratios) + sum(ratio < limit for ratio in ratios)
+    return list(loss.layers[: max(_FEWEST_LISTED, min(count, _MOST_LISTED))])
+
+
+def exclusion(loss: PrecisionLoss) -> str:
+    """The converter's argument that keeps the costliest layers wide."""
+    names = list(dict.fromkeys(name for layer in costliest(loss) for name in layer.onnx_nodes))
+    keyword = "node_block_list" if loss.kind == "float16" else "nodes_to_exclude"
+    return f"{keyword}={names!r}" if names else ""
+
+
+def cost(change: Change) -> str:
+    count = change.added_nodes
+    if not count:
+        return ""
+    return f"That is {counted(abs(count), 'ONNX node')} {'more' if count > 0 else 'fewer'}."
+
+
+def price(mending: Mending) -> list[str]:
+    """Run time and size, before and after."""
+    lines = []
+    if mending.seconds_after is not None:
+        before = mending.seconds_before
+        was = "" if before is None else f", against {_milliseconds(before)} before"
+        lines.append(f"One run takes {_milliseconds(mending.seconds_after)}{was}.")
+    if mending.bytes_after is not None:
+        size = mending.bytes_before
+        was = "" if size is None else f", against {_size(size)} before"
+        lines.append(f"The file has {_size(mending.bytes_after)}{was}.")
+    return lines
+
+
+def fate(mending: Mending, file: str) -> str:
+    limit = "The search ended at its time limit. " if mending.timed_out else ""
+    if not mending.written:
+        return f"{limit}{file or 'The file'} was not written."
+    how = ", partly mended" if mending.unmended else "" if mending.changes else ", with no change"
+    return f"{limit}Wrote {file or 'the file'}{how}."
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.3g} ms"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
