@@ -42,7 +42,7 @@ def decoder(layers=4, width=15, failing=(), model="Decoder", in_modules=True):
                 graph.append(_call(last := f"{part}_{layer}_{step}", op, reads, module))
     results = [_result(node, node.name in failing) for node in graph[2:]]
     graph.append(GraphNode(name="output", kind="output", target="output", inputs=(last,)))
-    whole = logs.model_fail(*failing) if failing else logs.model_ok()
+    whole = logs.model_fail(*failing, explained_by_nodes=True) if failing else logs.model_ok()
     return Run(model=model, runtime="onnxruntime", results=(*results, whole), graph=tuple(graph))
 
 

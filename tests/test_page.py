@@ -1,7 +1,8 @@
-"""The page, in a real browser. OPCHECK_CHROMIUM names one that is not on the PATH."""
+"""The page, in real browsers. OPCHECK_CHROMIUM and OPCHECK_FIREFOX name ones off the PATH."""
 
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,24 +11,34 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from opcheck import Report
+from opcheck.baselines.diff import compared
+from opcheck.batch.jobs.job import Job, failure
 from opcheck.reporting.picture import engine
 from opcheck.results import rules
 from opcheck.results.records import Baseline, Sweep
 from tests import logs
-from tests.drawn import MARKUP, ONNX, decoder, full_of_markup
+from tests.drawn import MARKUP, MISMATCH, ONNX, decoder, full_of_markup, mended, quantized
 
 FAULTY = decoder(failing=["mlp_1_3", "mlp_2_0"])
+PROGRAMS = {
+    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
 ROWS = "#node-table tbody tr"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    executable = os.environ.get("OPCHECK_CHROMIUM") or next(filter(None, found), None)
-    if not executable:
-        pytest.skip("no Chromium on the PATH or in OPCHECK_CHROMIUM")
+@pytest.fixture(
+    scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
+)
+def browser(request):
+    found = filter(None, map(shutil.which, PROGRAMS[request.param]))
+    variable = f"OPCHECK_{request.param.upper()}"
+    if not (executable := os.environ.get(variable) or next(found, None)):
+        pytest.skip(f"no {request.param} on the PATH or in {variable}")
+    # This channel drives a stock Firefox, rather than Playwright's patched one.
+    channel = "moz-firefox" if request.param == "firefox" else None
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
+        yield playwright[request.param].launch(executable_path=executable, channel=channel)
 
 
 @pytest.fixture
@@ -43,9 +54,9 @@ def page(browser):
     assert complaints == []
 
 
-def visit(page, *runs):
-    Report(runs).save_html("report.html")
-    page.goto(Path("report.html").resolve().as_uri())
+def visit(page, *runs, attachments=(), fragment=""):
+    Report(runs, dict(attachments)).save_html("report.html")
+    page.goto(Path("report.html").resolve().as_uri() + fragment)
 
 
 def box(page, label):
@@ -73,7 +84,7 @@ def test_the_table_filters_searches_and_sorts(page):
     page.get_by_role("button", name="fail 2").click()
     expect(page.locator(f"{ROWS} .link")).to_have_text(["mlp_1_3", "mlp_2_0"])
     page.get_by_role("button", name="fail 2").click()
-    page.get_by_role("searchbox").fill("ATEN.gelu layers.3")
+    page.locator("#search").fill("ATEN.gelu layers.3")
     expect(page.locator(ROWS)).to_have_count(15)
     for first in ("mlp_3_0", "mlp_3_14"):
         page.get_by_role("button", name="Node", exact=True).click()
@@ -158,6 +169,7 @@ def test_a_suite_lists_its_models_and_starts_at_the_wrong_one(page):
     expect(page.locator("#inspector h3")).to_contain_text("mlp_1_3")
     page.get_by_label("Model to list").select_option(label="Clean on onnxruntime")
     expect(page.locator(ROWS)).to_have_count(5)
+    expect(page.locator("#verdicts button")).to_have_text(["fail 0", "pass 5"])
 
 
 def test_a_sweep_has_a_grid_whose_cells_lead_to_their_samples(page):
@@ -205,3 +217,109 @@ def test_the_page_outlives_a_layout_that_does_not_finish(page, monkeypatch):
 def test_the_page_of_two_thousand_nodes_is_small():
     Report((decoder(34, 30, failing=["mlp_20_7"]),)).save_html("report.html")
     assert Path("report.html").stat().st_size < 1_000_000
+
+
+def night(old, new):
+    return compared(Report(old), Report(new)).runs
+
+
+def test_a_night_leads_with_what_regressed_and_calls_no_wrong_model_right(page):
+    still = decoder(1, 2, ["mlp_0_0"], "Still")
+    before, after = decoder(2, 2, ["mlp_0_0"], "Swap"), decoder(2, 2, ["attention_1_1"], "Swap")
+    visit(page, *night((still, before), (still, after)))
+    expect(page.locator("h1")).to_have_text("1 regression since the baseline")
+    expect(page.locator("#models .badge")).to_have_text(["regressed", "still wrong"])
+    expect(page.locator("#changes .badge.pass")).to_have_count(0)
+    expect(page.locator("#changes details")).to_contain_text("lost 1 old fault, but is not clean")
+    expect(page.locator("#inspector h3")).to_contain_text("attention_1_1")
+    visit(page, *night((still,), (still,)))
+    expect(page.locator("h1")).to_have_text("No regression, but 1 model is still wrong")
+
+
+def test_a_night_of_crashes_does_not_look_complete(page):
+    old = tuple(decoder(1, 2, model=name) for name in "ABC")
+    died = [failure(Job(name=name, function=""), "it died").runs[0] for name in "BC"]
+    visit(page, *night(old, (old[0], *died)))
+    expect(page.locator("#regressions li")).to_have_count(2)
+    expect(page.locator(".totals")).to_contain_text("Runs checked1 of 3")
+    expect(page.locator(".totals")).not_to_contain_text("100%")
+    green, rest = (page.locator(f".totals i.{c}").bounding_box() for c in ("pass", "unchecked"))
+    assert rest["width"] > 1.5 * green["width"]
+    expect(page.locator("#changes tbody tr").first).to_contain_text("unknown")
+
+
+def test_values_stand_under_their_own_line_and_a_reproduction_comes_whole(page):
+    shown = logs.finding(mismatch=MISMATCH, reproduction="repros/a")
+    second = logs.fail("second", findings=[shown], location=logs.at("z = gelu(y)", 9))
+    files = {"repros/a/repro.py": b"load('inputs.pt')", "repros/a/inputs.pt": b"\0\1"}
+    visit(page, logs.run(logs.fail("first"), second), attachments=files)
+    expect(page.locator("#finding-1 .line.here")).to_have_text("z = gelu(y)")
+    expect(page.locator("#finding-1 h4").first).to_have_text("Values of second")
+    expect(page.locator("#finding-1")).to_contain_text("A copy needs inputs.pt")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="the whole reproduction").click()
+    with zipfile.ZipFile(download.value.path()) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == files
+
+
+def test_reasons_redaction_and_a_model_that_does_not_load_are_told_truly(page):
+    whole = logs.model_fail("sin", rule=rules.MODEL_ERROR)
+    run = logs.run(logs.fail(suppression="we rescale"), logs.ok("sin", location=logs.at()), whole)
+    visit(page, *Report((run,)).redacted().runs)
+    for text in ("we rescale", "Redacted for sharing", "does not run"):
+        expect(page.locator("#answer")).to_contain_text(text)
+    expect(page.locator("#inspector")).to_contain_text("failure points here")
+
+
+def test_the_graph_is_one_stop_for_tab_and_keys_and_back_find_the_way(page):
+    visit(page, FAULTY, fragment="#nodes")
+    page.locator("#canvas").press("Tab")
+    expect(page.locator("#inspector a").first).to_be_focused()
+    page.locator("#canvas").press("ArrowDown")
+    page.keyboard.press("ArrowDown")
+    expect(box(page, "mlp_1_4: pass")).to_be_focused()
+    trail = page.locator("#trail button")
+    box(page, "layers.0: 30 pass").press("Enter")
+    page.keyboard.press("Escape")
+    expect(box(page, "layers.0: 30 pass")).to_be_focused()
+    page.go_back()
+    expect(trail).to_have_text(["Whole graph", "layers.0"])
+    page.go_back()
+    expect(trail).to_have_text(["Whole graph"])
+    page.locator("#find-box").fill("mlp_3_7")
+    page.keyboard.press("Enter")
+    expect(page.locator("#inspector h3")).to_contain_text("mlp_3_7")
+
+
+def test_an_address_opens_its_finding_and_the_graph_stays_in_sight(page):
+    visit(page, FAULTY, decoder(1, 2, ["attention_0_0"], "Other"), fragment="#finding-2")
+    expect(page.locator("#finding-2")).to_have_attribute("open", "")
+    page.get_by_role("button", name="Fit").click()
+    page.get_by_role("button", name="Next failure").click()
+    assert box(page, "mlp_2_0: fail").bounding_box()["width"] > 150
+    box(page, "mlp_2_0: fail").click()
+    page.mouse.wheel(0, 50_000)
+    expect(box(page, "output")).to_be_in_viewport()
+
+
+def test_no_column_of_the_table_is_cut_off(page):
+    page.set_viewport_size({"width": 1920, "height": 1080})
+    long = {"module": "model.decoder.layers.11.cross_attention.output", "change": "unchanged"}
+    place = logs.at(path="modeling_wav2vec2_conformer.py", line=1234)
+    failed = logs.fail(
+        "scaled_dot_product_attention_11", "aten." + "a" * 40, location=place, **long
+    )
+    visit(page, logs.run(failed, model="whisper-large-v3-turbo-dynamic"), logs.run(logs.ok()))
+    assert page.locator("#nodes .scrolls").evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_it_charts_the_costs_of_layers_and_lists_what_was_mended(page):
+    visit(page, quantized())
+    expect(page.locator("#precision")).to_contain_text("nodes_to_exclude=['MatMul_0', ")
+    widths = [bar.bounding_box()["width"] for bar in page.locator(".cost i").all()]
+    assert widths[1] / widths[0] == pytest.approx(10 ** (-5.2 / 20), abs=0.01)
+    visit(page, mended())
+    expect(page.locator("h1")).to_have_text("Mended, and no fault is left")
+    expect(page.locator("#mending")).to_contain_text("Decomposed. That is 2 ONNX nodes more.")
+    page.locator("#mending").get_by_role("button", name="mlp_0_1").click()
+    expect(page.locator("#inspector")).to_contain_text("MendedDecomposed")

@@ -1,32 +1,54 @@
 """The findings of a report, grouped and in the order in which to read them."""
 
+import base64
+import io
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting.summary import MARKS, Group, group_results, mark_of
+from opcheck.reporting import summary
+from opcheck.reporting.summary import MARKS, Group, mark_of
 from opcheck.results import messages
-from opcheck.results.base import Location
 from opcheck.results.records import Finding, Result, Run
 from opcheck.results.rules import RULES, Rule
+
+_MOST_BYTES_OF_DOWNLOADS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """The files of a finding's folder, as far as the page holds them."""
+
+    folder: str
+    script: str
+    needs: list[str]
+    """The other files that the script reads."""
+    download: str
+    """All files as a zip in base64, if the page has room."""
+
+    @property
+    def command(self) -> str:
+        return f"python {shlex.quote(f'./{self.folder}/repro.py')}"
 
 
 @dataclass(frozen=True)
 class Card:
+    """One fault, or one reason for bypasses, in one run."""
+
     anchor: str
     run_number: int
     run: Run
     group: Group
-    script: str
-    """The reproduction's text, if its files are at hand."""
+    reproduction: Reproduction | None
 
     @property
     def result(self) -> Result:
-        return _representative(self.group)
+        return self.group.shown
 
     @property
     def finding(self) -> Finding | None:
-        return next(iter(self.result.findings), None)
+        return self.group.finding
 
     @property
     def mark(self) -> str:
@@ -38,7 +60,7 @@ class Card:
 
     @property
     def rule(self) -> Rule | None:
-        return RULES.get(self.result.rule_id)
+        return RULES.get((self.finding or self.result).rule_id)
 
     @property
     def title(self) -> str:
@@ -51,46 +73,55 @@ class Card:
     def story(self) -> str:
         if self.finding:
             return f"It {messages.headline(self.finding)}"
-        message = self.result.message
-        return message.partition(" was not compared. ")[2] or message
+        lost = "The baseline compared this, and this log does not. "
+        return lost * (self.result.change == "lost") + messages.why_bypassed(self.result)
 
     @property
-    def locations(self) -> list[Location]:
-        suspects = self.finding.suspect_locations if self.finding else ()
-        return list(dict.fromkeys(suspects)) or self.group.locations
+    def effect(self) -> str:
+        """What these nodes do to the whole model."""
+        echo = summary.echo_of_nodes(self.run)
+        if echo is None or (mark_of(echo), echo.change) != (self.mark, self.result.change):
+            return ""
+        found, names = echo.findings[0], {result.node for result in self.group.results}
+        is_cause = names.intersection(found.suspects) or not found.suspects
+        return f"So the whole model {messages.headline(found)}" if is_cause else ""
 
     @property
-    def command(self) -> str:
-        folder = self.finding.reproduction if self.finding else ""
-        return f"python {shlex.quote(f'./{folder}/repro.py')}" if folder else ""
+    def advice(self) -> str:
+        if self.finding is None:
+            return ""
+        return " ".join([messages.advice(self.finding), *messages.cures(self.finding)]).strip()
 
 
 def cards_of(runs: Sequence[Run], attachments: Mapping[str, bytes]) -> list[Card]:
     """What decides the exit status comes first, then the gravest."""
-    found = [(index, run, group) for index, run in enumerate(runs) for group in _groups(run)]
+    found = [(index, run, group) for index, run in enumerate(runs) for group in summary.faults(run)]
     found.sort(key=lambda each: _rank(*each[1:]))
-    cards = []
+    folders: dict[str, dict[str, bytes]] = {}
+    for path, content in attachments.items():
+        folder, _, name = path.rpartition("/")
+        folders.setdefault(folder, {})[name] = content
+    cards, room = [], _MOST_BYTES_OF_DOWNLOADS
     for number, (index, run, group) in enumerate(found, 1):
-        folders = [finding.reproduction for finding in _representative(group).findings[:1]]
-        script = attachments.get(f"{folders[0]}/repro.py", b"") if folders else b""
-        cards.append(Card(f"finding-{number}", index, run, group, script.decode(errors="replace")))
+        folder = group.finding.reproduction if group.finding else ""
+        reproduction = _reproduction(folder, folders.get(folder, {}), room) if folder else None
+        room -= len(reproduction.download) if reproduction else 0
+        cards.append(Card(f"finding-{number}", index, run, group, reproduction))
     return cards
 
 
-def _groups(run: Run) -> Iterator[Group]:
-    """A known or unchanged failure never hides a new one of the same op."""
-    alike: dict[tuple[str, str], list[Result]] = {}
-    for result in run.results:
-        alike.setdefault((result.suppression, result.change), []).append(result)
-    for results in alike.values():
-        yield from group_results(results)
-
-
 def _rank(run: Run, group: Group) -> tuple[bool, bool, int]:
-    first = group.shown
-    return not run.counts_against(first), first.change == "unchanged", MARKS.index(mark_of(first))
+    shown = group.shown
+    return not run.counts_against(shown), shown.change == "unchanged", MARKS.index(mark_of(shown))
 
 
-def _representative(group: Group) -> Result:
-    reproduced = (r for r in group.results if r.findings and r.findings[0].reproduction)
-    return next(reproduced, group.shown)
+def _reproduction(folder: str, files: Mapping[str, bytes], room: int) -> Reproduction:
+    script = files.get("repro.py", b"").decode(errors="replace")
+    needs = sorted(name for name in files if name != "repro.py" and name in script)
+    if not script or sum(map(len, files.values())) > room // 4:
+        return Reproduction(folder, script, needs, "")
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(f"{folder}/{name}"), content, zipfile.ZIP_DEFLATED)
+    return Reproduction(folder, script, needs, base64.b64encode(packed.getvalue()).decode())

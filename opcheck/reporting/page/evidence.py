@@ -1,19 +1,22 @@
 """The evidence on a card: source lines, numbers and the histogram of errors."""
 
 import itertools
-import linecache
 import math
-import os
 from dataclasses import dataclass
 
+from opcheck.reporting.source import lines_of
 from opcheck.results.base import Location, Number
+from opcheck.results.precision import LayerCost, PrecisionLoss
 from opcheck.results.records import HISTOGRAM_EDGES, Element, Mismatch
 
 _LINES_BEFORE, _LINES_AFTER = 3, 2
+_MOST_LAYERS = 16
 
 
 @dataclass(frozen=True)
 class Bar:
+    """One bin of the histogram."""
+
     label: str
     count: int
     height: int
@@ -25,10 +28,7 @@ def excerpt(location: Location) -> list[tuple[int, str]]:
     """The recorded line, with those round it if the file is here and still has that line."""
     if not location.code:
         return []
-    is_source = location.path.endswith(".py") and os.path.isfile(location.path)
-    linecache.checkcache(location.path)
-    lines = linecache.getlines(location.path) if is_source else []
-    if not 0 < location.line <= len(lines) or lines[location.line - 1].strip() != location.code:
+    if not (lines := lines_of(location)):
         return [(location.line, location.code)]
     start = max(1, location.line - _LINES_BEFORE)
     near = list(enumerate(lines[start - 1 : location.line + _LINES_AFTER], start))
@@ -46,6 +46,19 @@ def bars(mismatch: Mismatch) -> list[Bar]:
         Bar(label, count, round(100 * math.log1p(count) / top), is_wrong)
         for label, count, is_wrong in zip(labels, counts, wrong, strict=False)
     ]
+
+
+def layer_bars(loss: PrecisionLoss) -> list[tuple[LayerCost, float]]:
+    """Each layer with the size of its noise, in percent of the worst one's."""
+    layers = loss.layers[:_MOST_LAYERS]
+    worst = min((each.snr_db for each in layers if not isinstance(each.snr_db, str)), default=0)
+
+    def width(ratio: Number) -> float:
+        if isinstance(ratio, str):
+            return 0 if ratio == "inf" else 100
+        return round(100 * math.pow(10, (worst - ratio) / 20), 1)
+
+    return [(layer, width(layer.snr_db)) for layer in layers]
 
 
 def split_digits(element: Element) -> tuple[str, str]:

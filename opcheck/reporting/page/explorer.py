@@ -16,6 +16,7 @@ from opcheck.support.paths import short_path
 _FIELDS = (
     *("name", "op", "mark", "module", "place", "code", "values", "comparedOn", "onnxOps"),
     *("arguments", "inputs", "kind", "why", "message", "finding", "change", "suspect"),
+    *("known", "onnxNodes", "ranOn", "mended"),
 )
 
 
@@ -45,6 +46,7 @@ def data_of(runs: Sequence[Run], cards: Sequence[Card]) -> dict[str, Any]:
         described.append(
             {
                 "name": f"{run.model} on {run.runtime}",
+                "isMismatch": bool(run.whole_model and run.whole_model.mismatch),
                 "nodes": [_packed(row, texts) for row in rows],
                 "views": views.of(outline, numbers) if graph else [],
             }
@@ -91,9 +93,13 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
         "code": place.code if place else "",
         "comparedOn": ", ".join(result.compared_on),
         "onnxOps": ", ".join(result.onnx_ops),
-        "why": result.stage or result.reason or "",
+        "why": result.stage or result.reason or "mended" * bool(result.mended),
         "message": _story(result),
         "change": result.change,
+        "known": result.suppression,
+        "onnxNodes": ", ".join(result.onnx_nodes),
+        "ranOn": result.ran_on,
+        "mended": result.mended,
     }
     return {key: text for key, text in fields.items() if text}
 
@@ -101,7 +107,7 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
 def _story(result: Result) -> str:
     """A pass's message says nothing that the other fields do not."""
     if not result.findings:
-        return "" if result.verdict == "pass" else result.message
+        return "" if result.verdict == "pass" else messages.why_bypassed(result)
     numbers = messages.describe_mismatch(result.mismatch) if result.mismatch else ""
     return f"It {messages.headline(result.findings[0])}\n{numbers}"
 

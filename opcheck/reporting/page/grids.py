@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opcheck.reporting import summary
-from opcheck.reporting.page.answer import percent
 from opcheck.results.records import Run
 
 Counts = dict[str, int]
@@ -12,6 +11,8 @@ Counts = dict[str, int]
 
 @dataclass(frozen=True)
 class Column:
+    """One run in a grid."""
+
     run: int
     title: str
     remark: str
@@ -19,6 +20,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Grid:
+    """The marks of each op in each column."""
+
     title: str
     columns: list[Column]
     troubled: dict[str, list[Counts]]
@@ -31,11 +34,11 @@ def sweep_grid(runs: Sequence[Run]) -> Grid | None:
     several_runtimes = len({runs[index].runtime for index in sweeps}) > 1
     columns = []
     for index, sweep in sweeps.items():
-        run, translated = runs[index], set(sweep.translated)
-        reached = len(translated & {r.op for r in run.nodes if r.verdict != "bypass"})
+        run = runs[index]
+        reached, translated = summary.overloads_reached(run)
         title = f"{sweep.dtype}, opset {sweep.opset}" + f", {run.runtime}" * several_runtimes
-        share = percent(reached, len(translated))
-        columns.append(Column(index, title, f"{reached} of {len(translated)} overloads ({share})"))
+        share = summary.percent(reached, translated)
+        columns.append(Column(index, title, f"{reached} of {translated} overloads ({share})"))
     return _grid("Ops by dtype", runs, columns) if columns else None
 
 

@@ -8,9 +8,10 @@ from importlib import resources
 
 import jinja2
 
-from opcheck.reporting import summary
+from opcheck.reporting import outcomes, summary
+from opcheck.reporting.ansi import encodable
 from opcheck.reporting.page import answer, cards, evidence, explorer, grids
-from opcheck.reporting.summary import change_counts, conclusion
+from opcheck.reporting.picture.labels import file_and_line
 from opcheck.results import messages
 from opcheck.results.records import Run
 from opcheck.results.redaction import REDACTED
@@ -31,8 +32,8 @@ _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.globals.update(
     STAGES=STAGES,
     answers=answer,
-    change_counts=change_counts,
-    conclusion=conclusion,
+    file_and_line=file_and_line,
+    outcomes=outcomes,
     evidence=evidence,
     summary=summary,
     messages=messages,
@@ -56,14 +57,14 @@ def page(runs: Sequence[Run], attachments: Mapping[str, bytes]) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    # A file name that is not UTF-8 leaves halves of characters in Python's texts.
-    return text.encode(errors="replace").decode()
+    return encodable(text)
 
 
 def for_notebook(runs: Sequence[Run], attachments: Mapping[str, bytes]) -> str:
     """In a frame, so that the page's styles and script and the notebook's never meet."""
     return (
-        '<iframe title="opcheck report" sandbox="allow-scripts" allow="clipboard-write"'
+        '<iframe title="opcheck report" sandbox="allow-scripts allow-downloads"'
+        ' allow="clipboard-write"'
         ' style="width: 100%; height: 44rem; border: 1px solid #8884; border-radius: 8px"'
         f' srcdoc="{html.escape(page(runs, attachments))}"></iframe>'
     )

@@ -27,6 +27,8 @@ _FRAME = {"label": ".", "fontsize": 10, "margin": 10}
 
 
 class Views:
+    """Gathers the views of all runs, so that one call of Graphviz lays them out."""
+
     def __init__(self) -> None:
         self._sources: dict[str, int] = {}
 

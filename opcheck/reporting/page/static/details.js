@@ -2,8 +2,8 @@
 
 const data = JSON.parse(byId("data").textContent);
 
-const runs = data.runs.map(({ name, nodes, views }, number) => {
-  const run = { name, number, views: data.layouts.length ? views : [] };
+const runs = data.runs.map(({ name, isMismatch, nodes, views }, number) => {
+  const run = { name, number, isMismatch, views: data.layouts.length ? views : [] };
   run.nodes = nodes.map((packed) => {
     const node = { run, users: [] };
     data.fields.forEach((field, index) => (node[field] = data.texts[packed[index] ?? 0]));
@@ -22,6 +22,9 @@ const runs = data.runs.map(({ name, nodes, views }, number) => {
   return run;
 });
 
+// The gravest sorts first, and what is new since the baseline before what is not.
+const urgency = (node) => 2 * data.marks.indexOf(node.shownMark) + (node.change === "unchanged");
+
 const MOST_NEIGHBOURS = 12;
 
 function nodeDetails(node, choose) {
@@ -34,27 +37,31 @@ function nodeDetails(node, choose) {
   };
   const facts = [
     ["Op", code(node.op)],
-    [node.mark === "bypass" ? "Reason" : "Stage", node.why],
+    [node.mark === "bypass" ? "Reason" : "Stage", node.mark !== "pass" && node.why],
+    ["Known", node.known],
+    ["Mended", node.mended],
+    ["Ran on", node.ranOn],
     ["Kind", node.kind !== "call_function" && node.kind],
     ["Module", code(node.module)],
     ["Line", node.place && [code(node.place), node.code && html("pre", {}, node.code)]],
     ["Arguments", code(node.arguments)],
     ["Result", code(node.values)],
     ["In ONNX", code(node.onnxOps)],
+    ["ONNX nodes", code(node.onnxNodes)],
     ["Probes", node.comparedOn],
     ["Reads", neighbours(node.sources)],
     ["Read by", neighbours(node.users)],
   ].filter(([, value]) => value);
   const story = node.mark === "pass" ? "On its own, this node matches PyTorch." : node.message;
   const sentences = story.split("\n").filter(Boolean);
+  const suspicion = node.run.isMismatch ? "values part" : "failure points";
   return html(
     "div",
     { class: "node-details" },
     html("h3", {}, node.shownMark && badge(node.shownMark), " ", node.name),
     sentences.map((sentence) => html("p", {}, sentence)),
     node.finding && html("p", {}, link(node.finding, "Open the finding")),
-    node.suspect &&
-      html("p", {}, "The whole model's values part here. ", link(node.suspect, "Open the finding")),
+    node.suspect && html("p", {}, `The whole model's ${suspicion} here. `, link(node.suspect, "Open the finding")),
     html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
   );
 }

@@ -3,6 +3,7 @@
 const CHARACTER_WIDTH = 6.7;
 const SIGNS = { fail: "✕", suspect: "?", warning: "!", known: "≈", bypass: "–", pass: "✓" };
 const isTrouble = (mark) => ["fail", "suspect", "warning"].includes(mark);
+const newsFirst = (a, b) => (a.change === "unchanged") - (b.change === "unchanged") || urgency(a) - urgency(b);
 
 // The end of a name says more than its start.
 function clipped(text, width) {
@@ -12,8 +13,11 @@ function clipped(text, width) {
 
 class Graph {
   #boxes = new Map();
+  #stops = [];
 
-  constructor() {
+  // onOpen takes each step into or out of a module, so that Back can undo it.
+  constructor(onOpen) {
+    this.onOpen = onOpen;
     this.viewport = new Viewport(byId("canvas"), byId("scene"));
     const drawable = runs.filter((run) => run.views.length);
     const chooser = byId("graph-run");
@@ -25,27 +29,76 @@ class Graph {
     byId("zoom-fit").onclick = () => this.viewport.fit();
     byId("next-trouble").onclick = () => {
       const troubled = this.#troubled(this.run);
-      this.choose(troubled[(troubled.indexOf(this.chosen) + 1) % troubled.length]);
+      this.#chooseNext(troubled);
     };
-    this.#start(drawable.find((run) => this.#troubled(run).length) ?? drawable[0]);
+    byId("find-box").onkeydown = (event) => event.key === "Enter" && this.#find(event.target.value);
+    byId("canvas").addEventListener("keydown", (event) => this.#key(event));
+    const [worst] = drawable.flatMap((run) => this.#troubled(run)).sort(newsFirst);
+    this.#start(worst?.run ?? drawable[0]);
   }
 
-  choose(node) {
+  get place() {
+    return [this.run.number, this.run.views.indexOf(this.view)];
+  }
+
+  returnTo([run, view]) {
+    if (runs[run].views[view] !== this.view) this.#draw(runs[run], runs[run].views[view]);
+  }
+
+  choose(node, { zoom = true } = {}) {
     const hadFocus = byId("graph").contains(document.activeElement);
     if (node.view && !this.#boxes.has(node)) this.#draw(node.run, node.view);
     this.chosen = node;
     for (const [each, box] of this.#boxes) box.element.setAttribute("aria-pressed", each === node);
     byId("inspector").replaceChildren(nodeDetails(node, (other) => this.choose(other)));
     const box = this.#boxes.get(node);
-    if (box) this.viewport.bringIntoView(box.rectangle);
+    if (box && zoom) this.viewport.makeReadable(box.rectangle);
     if (hadFocus && document.activeElement === document.body) {
       (box?.element ?? byId("canvas")).focus({ preventScroll: true });
     }
   }
 
   #troubled(run) {
-    const rank = (node) => data.marks.indexOf(node.shownMark);
-    return run.nodes.filter((node) => isTrouble(node.shownMark)).sort((a, b) => rank(a) - rank(b));
+    return run.nodes.filter((node) => isTrouble(node.shownMark)).sort(newsFirst);
+  }
+
+  #chooseNext(nodes) {
+    if (nodes.length) this.choose(nodes[(nodes.indexOf(this.chosen) + 1) % nodes.length]);
+  }
+
+  #find(text) {
+    const has = (node) => [node.name, node.op, node.module].join(" ").toLowerCase().includes(text.toLowerCase());
+    const named = this.run.nodes.filter((node) => node.name === text);
+    this.#chooseNext(named.length ? named : this.run.nodes.filter((node) => node.view && has(node)));
+  }
+
+  // The graph is one stop for Tab. Inside it, the arrow keys go to the nearest box that way.
+  #key(event) {
+    const direction = DIRECTIONS[event.key];
+    if (event.key === "Escape" && this.view.parent !== null) return this.#close();
+    if (!direction || event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    const here = this.#stops.find((stop) => stop.element === document.activeElement);
+    if (!here) return this.#focus(this.#boxes.get(this.chosen) ?? this.#stops[0]);
+    const middle = ({ rectangle: [x, y, width, height] }) => [x + width / 2, y + height / 2];
+    const distance = (stop) => {
+      const [right, down] = middle(stop).map((value, axis) => value - middle(here)[axis]);
+      const along = right * direction[0] + down * direction[1];
+      return along > 1 ? along + 2 * Math.abs(right * direction[1] + down * direction[0]) : Infinity;
+    };
+    this.#focus(this.#stops.reduce((best, stop) => (distance(stop) < distance(best) ? stop : best), here));
+  }
+
+  #focus(stop) {
+    if (!stop) return;
+    stop.element.focus({ preventScroll: true });
+    this.viewport.makeReadable(stop.rectangle);
+  }
+
+  #close() {
+    const number = this.place[1];
+    this.#open(this.run.views[this.view.parent]);
+    this.#focus(this.#stops.find((stop) => stop.view === number));
   }
 
   #start(run) {
@@ -56,14 +109,16 @@ class Graph {
   }
 
   #open(view) {
-    this.#draw(this.run, view);
+    this.onOpen(() => this.#draw(this.run, view));
     byId("canvas").focus({ preventScroll: true });
   }
 
   #draw(run, view) {
     const layout = data.layouts[view.layout];
     this.run = run;
+    this.view = view;
     this.#boxes.clear();
+    this.#stops = [];
     byId("graph-run").value = run.number;
     byId("next-trouble").hidden = !this.#troubled(run).length;
     byId("scene").replaceChildren(
@@ -97,21 +152,21 @@ class Graph {
     const node = this.run.nodes[box.node];
     const mark = box.pointer ? "" : (box.mark ?? node.shownMark);
     const title = box.pointer ?? box.title ?? node.name;
-    const activate = () => (node ? this.choose(node) : this.#open(this.run.views[box.view]));
+    const activate = () => (node ? this.choose(node, { zoom: Boolean(box.pointer) }) : this.#open(this.run.views[box.view]));
     const element = svg("g", {
       class: `box ${box.pointer ? "pointer" : node ? "node" : "fold"} ${mark}`,
       transform: `translate(${x} ${y})`,
-      tabindex: 0,
+      tabindex: -1,
       role: "button",
       "aria-label": [title, box.summary ?? mark].filter(Boolean).join(": "),
       click: activate,
-      focus: () => element.matches(":focus-visible") && this.viewport.bringIntoView(rectangle),
       keydown: (event) => {
         if (event.key !== "Enter" && event.key !== " ") return;
         event.preventDefault();
         activate();
       },
     });
+    this.#stops.push({ element, rectangle, view: box.view });
     element.append(svg("title", {}, title));
     if (!node) element.append(svg("rect", { x: 4, y: 4, width, height, rx: 7 }));
     element.append(svg("rect", { width, height, rx: box.pointer ? 10 : 7 }));

@@ -1,12 +1,35 @@
 // Joins the parts of the page.
 
-const graph = byId("canvas") && new Graph();
+const graph = byId("canvas") && new Graph(step);
 const table = byId("node-table") && new NodeTable(showNode);
+
+// Makes a change that Back undoes. A notebook's frame must not touch the notebook's history.
+function step(change, address = location.href) {
+  if (window !== top) return change();
+  history.replaceState(graph?.place, "");
+  // The entry comes first, so that the one left keeps its place on the page.
+  history.pushState(null, "", address);
+  change();
+  history.replaceState(graph?.place, "");
+}
+
+function revealAddressed() {
+  const addressed = byId(location.hash.slice(1));
+  if (addressed) reveal(addressed);
+}
+
+window.addEventListener("popstate", (event) => {
+  if (event.state) graph.returnTo(event.state);
+  else revealAddressed();
+});
+revealAddressed();
 
 function showNode(node) {
   if (!graph || !node.run.views.length) return table?.find(node.name, node.run.number);
-  graph.choose(node);
-  reveal(byId("graph"));
+  step(() => {
+    graph.choose(node);
+    reveal(byId("graph"));
+  }, "#graph");
 }
 
 function showNodeOfFinding(chip) {
@@ -32,7 +55,8 @@ document.addEventListener("click", (event) => {
   if (target?.matches("a[href^='#']")) {
     // In a notebook's frame, following the link would load the notebook into the frame.
     event.preventDefault();
-    reveal(byId(target.getAttribute("href").slice(1)));
+    const address = target.getAttribute("href");
+    step(() => reveal(byId(address.slice(1))), address);
   } else if (target?.matches("[data-node]")) {
     showNodeOfFinding(target);
   } else if (target?.matches("[data-run]")) {

@@ -3,7 +3,7 @@
 const PAGE_LENGTH = 50;
 const COLLATOR = new Intl.Collator("en", { numeric: true });
 const COLUMNS = [
-  { title: "Verdict", text: (node) => node.mark, key: (node) => `${data.marks.indexOf(node.shownMark)}` },
+  { title: "Verdict", text: (node) => node.mark, key: (node) => `${urgency(node)}` },
   { title: "Node", text: (node) => node.name },
   { title: "Op", text: (node) => node.op },
   { title: "Why", text: (node) => node.why },
@@ -14,6 +14,8 @@ const COLUMNS = [
 ];
 
 const brief = (text) => html("span", { title: text }, clipped(text, 36 * CHARACTER_WIDTH));
+
+const hasMark = (node, mark) => node.mark === mark || node.shownMark === mark;
 
 class NodeTable {
   #verdicts = new Set();
@@ -58,14 +60,13 @@ class NodeTable {
   }
 
   #verdictButton(mark) {
-    const count = this.nodes.filter((node) => node.mark === mark || node.shownMark === mark).length;
     const toggle = (event) => {
       if (!this.#verdicts.delete(mark)) this.#verdicts.add(mark);
       event.currentTarget.setAttribute("aria-pressed", this.#verdicts.has(mark));
       this.#filter();
     };
-    const text = `${mark} ${count.toLocaleString("en")}`;
-    return count ? [button(text, toggle, { class: mark, "aria-pressed": false })] : [];
+    const occurs = this.nodes.some((node) => hasMark(node, mark));
+    return occurs ? [button(mark, toggle, { class: mark, "aria-pressed": false })] : [];
   }
 
   #sortBy(column) {
@@ -81,14 +82,18 @@ class NodeTable {
   #filter() {
     const words = byId("search").value.toLowerCase().split(/\s+/);
     const run = runs[byId("table-run").value];
-    const verdicts = this.#verdicts;
-    this.matching = this.sorted.filter(
+    const found = this.sorted.filter(
       (node) =>
         (!run || node.run === run) &&
-        (!verdicts.size || verdicts.has(node.mark) || verdicts.has(node.shownMark)) &&
         (!this.#exactOp || node.op === this.#exactOp) &&
         words.every((word) => node.searchable.includes(word)),
     );
+    for (const each of byId("verdicts").children) {
+      const count = found.filter((node) => hasMark(node, each.className)).length;
+      each.textContent = `${each.className} ${count.toLocaleString("en")}`;
+    }
+    const marks = [...this.#verdicts];
+    this.matching = found.filter((node) => !marks.length || marks.some((mark) => hasMark(node, mark)));
     this.#limit = PAGE_LENGTH;
     this.#show();
   }
@@ -112,7 +117,7 @@ class NodeTable {
     const name = button(node.name, toggle, { class: "link", "aria-expanded": false });
     const verdict = [badge(node.mark), node.suspect && badge("suspect")];
     const cells = [verdict, name, ...this.columns.slice(2).map((column) => brief(column.text(node)))];
-    const row = html("tr", {}, cells.map((cell) => html("td", {}, cell)));
+    const row = html("tr", {}, cells.map((cell, at) => html("td", { class: `of-${this.columns[at].title}` }, cell)));
     return row;
   }
 

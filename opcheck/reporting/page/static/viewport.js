@@ -2,7 +2,9 @@
 
 const MARGIN = 16;
 const DRAG_DISTANCE = 4;
-const KEY_STEPS = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] };
+const KEY_STEP = 60;
+const READABLE_SCALE = 0.75;
+const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 class Viewport {
   x = 0;
@@ -44,7 +46,7 @@ class Viewport {
   // All of a view if it can be read that way, else its first box at a size that can be.
   open(size, first) {
     this.size = size;
-    if (this.#fittingScale > 0.75) return this.fit();
+    if (this.#fittingScale > READABLE_SCALE) return this.fit();
     this.scale = Math.max(0.85, Math.min(1, (this.#room[0] - 2 * MARGIN) / size[0]));
     this.centre(first);
   }
@@ -66,9 +68,18 @@ class Viewport {
     if (x < 0 || y < 0 || x + width > wide || y + height > high) this.centre(rectangle);
   }
 
+  makeReadable(rectangle) {
+    if (this.scale >= READABLE_SCALE) return this.bringIntoView(rectangle);
+    this.scale = 1;
+    this.centre(rectangle);
+  }
+
+  // Some of the graph always covers the middle of the canvas.
   move(right, down) {
-    this.x += right;
-    this.y += down;
+    [this.x, this.y] = [this.x + right, this.y + down].map((start, axis) => {
+      const middle = this.#room[axis] / 2;
+      return Math.min(middle, Math.max(middle - this.size[axis] * this.scale, start));
+    });
     this.scene.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
   }
 
@@ -98,18 +109,20 @@ class Viewport {
     else this.move(now[0] - before[0], now[1] - before[1]);
   }
 
-  // Until the graph is clicked, the plain wheel scrolls the page past it.
+  // Until the graph is clicked, the plain wheel scrolls the page past it, as it does at its end.
   #wheel(event) {
     const zooms = event.ctrlKey || event.metaKey;
     if (!zooms && !this.canvas.contains(document.activeElement)) return;
-    event.preventDefault();
+    const before = `${[this.x, this.y]}`;
     if (zooms) this.zoom(Math.exp(-Math.max(-25, Math.min(25, event.deltaY)) / 100), this.#position(event));
     else this.move(-event.deltaX, -event.deltaY);
+    if (zooms || before !== `${[this.x, this.y]}`) event.preventDefault();
   }
 
   #key(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (event.key in KEY_STEPS) this.move(...KEY_STEPS[event.key]);
+    const direction = DIRECTIONS[event.key];
+    if (direction && event.shiftKey) this.move(...direction.map((sign) => -sign * KEY_STEP));
     else if (event.key === "+" || event.key === "=") this.zoom(1.25);
     else if (event.key === "-") this.zoom(0.8);
     else if (event.key === "0") this.fit();
