@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from opcheck.api.targets import Target
-from opcheck.checks.blocked.report import check_blocked
+from opcheck.checks.blocked.report import add_cure_for_sizes, check_blocked, explain_bad_input
 from opcheck.checks.module_runs import ModuleRunner
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked, check_export
@@ -109,12 +109,17 @@ class Checker:
             route = self._route(workers, record.options)
         except _Blocked as blocked:
             stage, error = blocked.args
-            failures = check_blocked(subject, stage, error, workers[0], record, progress)
-            return Checked(subject, failures=failures)
+            return check_blocked(
+                subject, stage, error, workers[0], record, progress, goes_on=made_up
+            )
         with _plain_modes():
-            return check_export(
+            checked = check_export(
                 subject, route, workers[0], record, progress, self.pristine, made_up_inputs=made_up
             )
+        if record.input_error:
+            explain_bad_input(subject, record)
+        add_cure_for_sizes(checked, record)
+        return checked
 
     def _route(self, workers: Sequence[Worker], options: Options) -> Route:
         subject, exporter = self._subject, self._subject.exporter

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from opcheck.checks.cases import Case, Cases
+from opcheck.checks.explain import explain
 from opcheck.checks.failure import Failure, party_of
 from opcheck.checks.model import pitfalls
+from opcheck.checks.model.sizes import bound_cases
 from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.module_runs import Rejected
 from opcheck.checks.nodes.activations import walk
@@ -54,13 +56,15 @@ def check_export(
     pristine: Pristine | None = None,
     *,
     made_up_inputs: bool = True,
+    explains: bool = True,
 ) -> Checked:
     """Run this under ``torch.no_grad()``, apart from the user's process.
 
     The nodes come first, since the export may still be running. ``pristine`` holds the module as
-    it was before the export.
+    it was before the export. Without ``explains``, no time goes on exact lines or size patterns.
     """
-    return _Pipeline(subject, route, worker, record, progress, made_up_inputs).run(pristine)
+    pipeline = _Pipeline(subject, route, worker, record, progress, made_up_inputs)
+    return pipeline.run(pristine, explains and made_up_inputs)
 
 
 class _Pipeline:
@@ -84,7 +88,7 @@ class _Pipeline:
         self._axes = DynamicAxes(self._program, subject.declared_dims)
         self._module_error = ""
 
-    def run(self, pristine: Pristine | None) -> Checked:
+    def run(self, pristine: Pristine | None, explains: bool) -> Checked:
         record, nodes = self._record, self._nodes
         record.graph = describe_program(self._program)
         self._progress("Translating nodes", 0, None)
@@ -109,6 +113,9 @@ class _Pipeline:
         if model and oracle and cases:
             with record.guard("checking the whole model"):
                 self._check_model(model, oracle, cases)
+        if explains:
+            with record.guard("finding exact lines and sizes"):
+                explain(self._subject, nodes, model, self._axes, oracle)
 
         is_shipped = not (record.errors or record.input_error) or model or failure
         verdicts = Verdicts(
@@ -169,8 +176,11 @@ class _Pipeline:
         others = [*maker.repeats_apart(), *maker.other_values()] * ("example" in self._probes)
         resized = maker.resized("shapes", self._axes.other_sizes() * ("shapes" in self._probes))
         emptied = maker.resized("edge", self._axes.empty_sizes() * ("edge" in self._probes))
+        bounds = (
+            [*bound_cases(maker, self._axes, self._program)] if "shapes" in self._probes else []
+        )
         self._record.caveats += maker.caveats
-        cases: Iterable[Case] = [*chosen, *others, *resized]
+        cases: Iterable[Case] = [*chosen, *others, *resized, *bounds]
         if "edge" in self._probes:
             cases = itertools.chain(cases, maker.edge_values(), emptied)
         return cases, [[case.sizes for case in each if case.sizes] for each in (resized, emptied)]

@@ -15,11 +15,22 @@ _UNBOUNDED = 2**62
 
 @dataclass(frozen=True)
 class DeclaredDim:
+    """What the user said of one dynamic dimension."""
+
     name: str = ""
     lower: int = 0
     upper: int = _UNBOUNDED
     required: bool = True
     """False for ``Dim.AUTO``, which lets torch fix the size."""
+    states_lower: bool = False
+    may_state_lower: bool = False
+    """``Dim(name)`` and ``Dim(name, min=0)`` cannot be told apart."""
+    is_derived: bool = False
+    """As in ``2 * Dim(name)``."""
+
+    @property
+    def states_upper(self) -> bool:
+        return self.upper < _UNBOUNDED
 
 
 def declared_dims(
@@ -69,4 +80,12 @@ def _read(dim: Any) -> DeclaredDim | None:
     if hint not in ("AUTO", "DYNAMIC") and not isinstance(dim, torch.export.Dim):
         return None
     upper = dim.max if isinstance(dim.max, int) else _UNBOUNDED
-    return DeclaredDim(getattr(dim, "__name__", ""), dim.min or 0, upper, hint != "AUTO")
+    return DeclaredDim(
+        getattr(dim, "__name__", ""),
+        dim.min or 0,
+        upper,
+        required=hint != "AUTO",
+        states_lower=dim.min is not None if hint else dim.min > 0,
+        may_state_lower=not hint,
+        is_derived=hasattr(dim, "root"),
+    )

@@ -30,6 +30,10 @@ class Axis:
     """A sympy expression."""
     declared: DeclaredDim
 
+    @property
+    def name(self) -> str:
+        return self.declared.name or self.label
+
 
 class DynamicAxes:
     """The dynamic dimensions of a model's inputs."""
@@ -41,6 +45,7 @@ class DynamicAxes:
         example = example_sizes(metadata, program.exported.range_constraints)
         values = dict(example.values)
         self.axes: list[Axis] = []
+        narrowed: dict[Any, sympy.Symbol] = {}
         for leaf, (node, value) in enumerate(zip(program.inputs, metadata, strict=True)):
             sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else None
             for axis, size in sizes or [(None, value)]:
@@ -48,6 +53,11 @@ class DynamicAxes:
                 label = node.name if axis is None else f"{node.name}.shape[{axis}]"
                 if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
                     expression = size.node.expr
+                    if dim and not dim.is_derived and _is_multiple(expression):
+                        # Declared free, but torch allowed only every n-th size without a word.
+                        free = sympy.Symbol(dim.name or label, integer=True)
+                        expression = narrowed.setdefault(expression, free)
+                        values[expression] = size.node.hint
                     dim = dim or _inferred_bounds(example.ranges.get(expression), declared)
                 elif dim and dim.required and dim.lower < dim.upper:
                     # Declared dynamic, but torch fixed it without a word.
@@ -60,6 +70,9 @@ class DynamicAxes:
         self.example = replace(example, values=values)
         self._program = program
         self._followers = _followers(self.axes, values, program)
+        for multiple, free in narrowed.items():
+            (root,) = multiple.free_symbols
+            self._followers[root] = sympy.floor(_solved(multiple, free))
         symbols = (s for axis in self.axes for s in sorted(axis.size.free_symbols, key=str))
         self._symbols = [s for s in dict.fromkeys(symbols) if s not in self._followers]
 
@@ -72,9 +85,10 @@ class DynamicAxes:
             symbol: odd[symbol] + 2 * (rank % 4) for rank, symbol in enumerate(self._symbols)
         }
         aims = [
-            [smallest, {symbol: size + 1 for symbol, size in smallest.items()}],
             [distinct, odd, self._shifted(1), {s: 2 * example[s] for s in self._symbols}],
             [self._shifted(-1), {symbol: example[symbol] // 2 for symbol in self._symbols}],
+            # Late, since a fault that is reported at size 1 is easily dismissed.
+            [smallest, {symbol: size + 1 for symbol, size in smallest.items()}],
             *([{symbol: size}] for symbol, size in self._past_inferred_bounds()),
         ]
         return [list(self._candidates(changes, least=1)) for changes in aims]
@@ -82,6 +96,40 @@ class DynamicAxes:
     def empty_sizes(self) -> list[list[Sizes]]:
         """Each dynamic dimension at 0 in turn."""
         return [list(self._candidates([{symbol: 0}], least=0)) for symbol in self._symbols]
+
+    @cached_property
+    def dimensions(self) -> list[Axis]:
+        """One axis for each size that can be set on its own."""
+        plain_first = sorted(self.axes, key=lambda axis: not axis.size.is_Symbol)
+        firsts = (
+            next((axis for axis in plain_first if _depends_linearly(axis.size, symbol)), None)
+            for symbol in self._symbols
+        )
+        return list(filter(None, firsts))
+
+    def size_of(self, axis: Axis, sizes: Sizes) -> int:
+        return int(axis.size.xreplace(sizes.values))
+
+    def with_size(self, dimension: Axis, size: int) -> list[Sizes]:
+        """Candidates that differ from the example in this dimension, if its bounds allow that."""
+        (symbol,) = dimension.size.free_symbols
+        value = _solved(dimension.size, sympy.Integer(size))
+        return list(self._candidates([{symbol: int(value)}], least=0)) if value.is_Integer else []
+
+    def is_affordable(self, sizes: Sizes) -> bool:
+        """Whether the activations stay small, or grow little."""
+        growth = sum(
+            sizes.byte_size(site.call.output) - self.example.byte_size(site.call.output)
+            for site in self._program.sites
+        )
+        return growth <= _AFFORDABLE_BYTES
+
+    def is_joined(self, dimension: Axis) -> bool:
+        """Whether the graph adds to it, as new tokens to the past."""
+        parts = symbolic_parts([site.call.output for site in self._program.sites])
+        return any(
+            part.node.expr.is_Add and dimension.size in part.node.expr.args for part in parts
+        )
 
     def untried_bounds(self) -> str:
         """The upper bounds that torch inferred, and that ``other_sizes`` does not go past."""
@@ -96,7 +144,7 @@ class DynamicAxes:
         labels: dict[Any, str] = {}
         for axis in self.axes:
             if symbols is None or axis.size.free_symbols & symbols:
-                labels.setdefault(axis.size, axis.declared.name or axis.label)
+                labels.setdefault(axis.size, axis.name)
         described = (f"{label}={size.xreplace(sizes.values)}" for size, label in labels.items())
         return ", ".join(dict.fromkeys(described))
 
@@ -106,7 +154,9 @@ class DynamicAxes:
         for axis in self.axes:
             size = int(axis.size.xreplace(sizes.values))
             value = resized[axis.leaf]
-            resized[axis.leaf] = size if axis.axis is None else _resize(value, axis.axis, size)
+            resized[axis.leaf] = (
+                size if axis.axis is None else resized_along(value, axis.axis, size)
+            )
         return resized
 
     def _shifted(self, step: int) -> dict[sympy.Symbol, int]:
@@ -200,16 +250,33 @@ def _followers(
     return {**dict(sorted(totals.items(), key=lambda item: example[item[0]])), **equal}
 
 
+def _depends_linearly(size: Any, symbol: sympy.Symbol) -> bool:
+    is_polynomial = size.free_symbols == {symbol} and size.is_polynomial(symbol)
+    return bool(is_polynomial and sympy.degree(size, symbol) == 1)
+
+
+def _is_multiple(size: Any) -> bool:
+    symbol = next(iter(size.free_symbols))
+    return _depends_linearly(size, symbol) and size.coeff(symbol) > 1
+
+
+def _solved(size: Any, total: Any) -> Any:
+    """The value of the one symbol in a linear size, at which the size is ``total``."""
+    (symbol,) = size.free_symbols
+    return (total - size.xreplace({symbol: sympy.Integer(0)})) / size.coeff(symbol)
+
+
 def _inferred_bounds(bounds: Any, declared: Mapping[Any, DeclaredDim]) -> DeclaredDim:
     """A saved program has no declaration, so its recorded range is all there is to go by."""
     if declared or bounds is None:
         return DeclaredDim()
     # torch.export records 2 as the lower bound of a size that may be 0 or 1 too.
     lower = int(bounds.lower) if bounds.lower > 2 else 0
-    return DeclaredDim(lower=lower, upper=int(min(bounds.upper, DeclaredDim.upper)))
+    upper = int(bounds.upper) if bounds.upper < _LARGEST_BOUND else DeclaredDim.upper
+    return DeclaredDim(lower=lower, upper=upper)
 
 
-def _resize(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+def resized_along(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     length = tensor.shape[axis]
     if length == 0:
         return tensor.new_zeros([*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]])

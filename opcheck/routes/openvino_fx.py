@@ -19,22 +19,28 @@ from opcheck.support.errors import root_cause
 
 
 @dataclass
-class FxRoute:
-    """A graph that the runtime takes as it is."""
+class FxLowering:
+    """Packs a call as it is."""
 
     exporter: Exporter
-    host: Host
-    capture: Callable[[], Any]
-
-    @property
-    def program(self) -> Program:
-        return self.host.program
 
     def lower(self, call: Call) -> PackedCall | Differs:
         try:
             return pack_call(call)
         except Exception as error:
             return Differs(rules.UNTRANSLATABLE, "cannot be translated", "", root_cause(error))
+
+
+@dataclass
+class FxRoute(FxLowering):
+    """A graph that the runtime takes as it is."""
+
+    host: Host
+    capture: Callable[[], Any]
+
+    @property
+    def program(self) -> Program:
+        return self.host.program
 
     def shipped(self) -> FxCandidate:
         return self._packed

@@ -1,1 +1,1 @@
-"""An export that raises before there is a graph."""
+"""An export that raised before it had a graph: all that stops it, and what to do about each."""

@@ -1,15 +1,37 @@
 """The results for a model whose capture or decomposition raises."""
 
+import dataclasses
 import inspect
+import time
+from collections.abc import Iterator, Mapping, Sequence
 
-from opcheck.checks.failure import Failure, party_of
+from msgspec.structs import replace
+
+from opcheck.checks import blockers
+from opcheck.checks.blocked import inputs
+from opcheck.checks.blocked.cures import find_cure
+from opcheck.checks.blocked.parts import check_part, note_what_was_missed
+from opcheck.checks.blocked.rescue import Rescue
+from opcheck.checks.blockers import Blocker, Kind
+from opcheck.checks.failure import Failure, changed, party_of
+from opcheck.checks.model.sizes import is_of_size
 from opcheck.checks.module_runs import Rejected
+from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.oracle import ModuleOracle
+from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
+from opcheck.exporter import fx_packing
+from opcheck.exporter.declared_dims import DeclaredDim
+from opcheck.exporter.observed import InputAxis
 from opcheck.fx import source, tensors
-from opcheck.results import messages
-from opcheck.routes.route import ExportFailure
+from opcheck.judge.outcome import Differs
+from opcheck.results import messages, rules
+from opcheck.routes.by_module import EagerRun, run_eagerly
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
+from opcheck.routes.dynamo import OnnxLowering
+from opcheck.routes.openvino_fx import FxLowering
 from opcheck.routes.subject import Subject
+from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, root_cause
 from opcheck.support.progress import OnProgress
@@ -22,20 +44,160 @@ def check_blocked(
     worker: Worker,
     record: RunRecord,
     progress: OnProgress,
-) -> list[Failure]:
-    """Raises ``InputError`` where the model or the call is at fault, not the exporter."""
+    *,
+    goes_on: bool = True,
+) -> Checked:
+    """Raises ``InputError`` where the model or the call is at fault, not the exporter.
+
+    Going on patches torch and runs the module, so it needs a process of opcheck's own.
+    """
     if stage == "capture":
         _require_runnable(subject)
-    location = source.location_of_error(error)
-    difference = ExportFailure(stage, root_cause(error)).difference
+    checked = Checked(subject)
+    found: list[Blocker] = []
+    run = None
+    with record.guard("going on past the failed export"):
+        declared = _look_at_inputs(subject, record, found) if subject.is_module else {}
+        if goes_on and (run := _eager_run(subject)):
+            progress("Looking for all that stops the export", 0, None)
+            found += _go_on(run, declared, worker, record, checked)
+        else:
+            record.caveats.append(
+                "No node was checked, and more may stop the export: going on past it takes a module"
+                " that opcheck can run, with weights and real inputs."
+            )
+    found = _merged(stage, error, found)
+    failures = [_failure(blocker) for blocker in found]
+    if run:
+        progress("Trying cures", 0, None)
+        failures[0] = _with_cure(failures[0], subject, record, found, run)
+    findings = [failure.finding for failure in failures]
+    location = found[0].line or record.origin
+    record.results.append(messages.failed(findings, "model", location=location))
+    checked.failures += failures
+    return checked
+
+
+def explain_bad_input(subject: Subject, record: RunRecord) -> None:
+    """Capture overlooks some mistakes in ``dynamic_shapes``, on which a later step then trips."""
+    found: list[Blocker] = []
+    if subject.is_module:
+        _look_at_inputs(subject, record, found)
+    for blocker in found:
+        record.input_error = f"{blocker.meaning}. {blocker.advice} ({record.input_error})"
+
+
+def add_cure_for_sizes(checked: Checked, record: RunRecord) -> None:
+    """For an export that did not raise, and whose capture holds for some sizes only."""
+    of_capture = (f for f in checked.failures if is_of_size(f) and f.finding.stage == "capture")
+    failure = next(of_capture, None)
+    if failure is None or not checked.subject.is_module:
+        return
+    blocker = Blocker(Kind.FROZEN_SIZE, "", "")
+    cured = _with_cure(failure, checked.subject, record, [blocker], None)
+    checked.failures[checked.failures.index(failure)] = cured
+    for index, result in enumerate(record.results):
+        if failure.finding in result.findings:
+            findings = tuple(cured.finding if f == failure.finding else f for f in result.findings)
+            result = replace(result, findings=findings)
+            record.results[index] = replace(result, message=messages.fail_message(result))
+
+
+def _with_cure(
+    failure: Failure,
+    subject: Subject,
+    record: RunRecord,
+    found: Sequence[Blocker],
+    run: EagerRun | None,
+) -> Failure:
+    if record.options.runtime != OPENVINO_FX:
+        with record.guard("trying cures"):
+            if cure := find_cure(subject, record.options, found, run, _deadline(record)):
+                return changed(failure, cures=(cure,))
+    return failure
+
+
+def _look_at_inputs(
+    subject: Subject, record: RunRecord, found: list[Blocker]
+) -> dict[InputAxis, DeclaredDim]:
+    found += inputs.unknown_inputs(subject, record.origin)
+    try:
+        return inputs.dynamic_axes(subject)
+    except inputs.Unfit as problem:
+        named = inputs.named_arguments(subject)
+        found.append(blockers.unfit_dynamic_shapes(str(problem), named, record.origin))
+        return {}
+
+
+def _eager_run(subject: Subject) -> EagerRun | None:
+    model = subject.model
+    if not subject.is_module or not tensors.has_data([subject.arguments, model.state_dict()]):
+        return None
+    try:
+        return run_eagerly(model, subject.arguments)
+    except Exception:  # Some modules run only while they are exported.
+        return None
+
+
+def _go_on(
+    run: EagerRun,
+    declared: Mapping[InputAxis, DeclaredDim],
+    worker: Worker,
+    record: RunRecord,
+    checked: Checked,
+) -> Iterator[Blocker]:
+    exporter, is_fx = checked.subject.exporter, record.options.runtime == OPENVINO_FX
+    rescue = Rescue(run, fx_packing.plain_aten if is_fx else exporter.decompose, _deadline(record))
+    runner = NodeRunner((FxLowering if is_fx else OnnxLowering)(exporter), worker, record.options)
+    for part in rescue.parts(declared.keys()):
+        with record.guard(f"checking the nodes of {part.call.name or 'the model'}"):
+            check_part(part, runner, record, checked)
+    note_what_was_missed(rescue, record)
+
+    for guard in rescue.guards:
+        if (axis := guard.frozen_axis) in declared and axis and declared[axis].required:
+            name = declared[axis].name or f"axis {axis[1]} of input {axis[0]}"
+            yield blockers.frozen_size(guard, name, run.root.inputs[axis[0]].shape[axis[1]])
+    yield from rescue.blockers
+    yield from inputs.unknown_in(run.returned, "the output", run.return_line or record.origin)
+
+
+def _merged(stage: str, error: Exception, found: list[Blocker]) -> list[Blocker]:
+    """Each blocker once. The one that the export met comes first, and has its error."""
+    met = (blockers.from_error if stage == "capture" else blockers.from_decomposition)(error)
+    distinct: dict[object, Blocker] = {}
+    for blocker in found:
+        is_of_line = blocker.line and blocker.kind not in (Kind.UNKNOWN_TYPE, Kind.DYNAMIC_SHAPES)
+        distinct.setdefault(
+            (blocker.kind, blocker.line) if is_of_line else blocker.meaning, blocker
+        )
+    found = list(distinct.values())
+    # torch looks at inputs, outputs and sizes outside the model's code, and so gives no line.
+    outside = (Kind.DYNAMIC_SHAPES, Kind.UNKNOWN_TYPE, Kind.FROZEN_SIZE)
+    stack = source.stack_of_error(error)
+    same = [b for b in found if b.stage == stage and b.line and b.line == met.line]
+    same = same or [b for b in found if b.stage == stage == "decomposition"]
+    same = same or [b for b in found if not stack and (b.kind in outside or not b.line)]
+    if not same:
+        return [met, *found]
+    return [dataclasses.replace(same[0], error=error), *(b for b in found if b is not same[0])]
+
+
+def _failure(blocker: Blocker) -> Failure:
+    quoted = root_cause(blocker.error) if blocker.error else ""
+    difference = Differs(rules.EXPORT_FAILED, "cannot be exported", blocker.meaning, quoted)
     finding = difference.finding(
-        stage=stage,
+        stage=blocker.stage,
         probe="example",
-        party=party_of(stage),
-        suspect_locations=(location,) if location else (),
+        party=party_of(blocker.stage),
+        advice=blocker.advice,
+        suspect_locations=blocker.lines,
     )
-    record.results.append(messages.failed([finding], "model", location=location or record.origin))
-    return [Failure(finding, difference)]
+    return Failure(finding, difference)
+
+
+def _deadline(record: RunRecord) -> float:
+    return time.monotonic() + record.options.timeout * TIMES_NODE_TIMEOUT
 
 
 def _require_runnable(subject: Subject) -> None:

@@ -10,6 +10,7 @@ from opcheck.checks.cases import Case
 from opcheck.checks.failure import Failure, add_failure, party_of
 from opcheck.checks.model.bisect import MOST_SUSPECTS
 from opcheck.checks.model.compare import Comparison, sites_with
+from opcheck.checks.model.declared_shapes import untrue_shape
 from opcheck.checks.model.first_wrong_stage import (
     Diagnosis,
     StageSearch,
@@ -23,9 +24,10 @@ from opcheck.fx import source
 from opcheck.fx.graph import Site
 from opcheck.fx.trace import values_at
 from opcheck.judge import op_traits
-from opcheck.judge.outcome import Differs, Inconclusive, Match
+from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.results import messages, rules
 from opcheck.results.records import Result, Verdict
+from opcheck.routes.candidates import OnnxCandidate
 from opcheck.routes.route import ExportFailure, Route
 
 
@@ -57,6 +59,12 @@ class WholeModel:
     def comparison(self, case: Case) -> Comparison:
         tolerance, settings = self._record.options.tolerance, self._record.runtime.settings
         return Comparison(case, self._route.program, self._oracle, tolerance, settings)
+
+    def outcome(self, case: Case) -> Outcome:
+        """Of one case, which leaves no mark on the result."""
+        shipped = self._route.shipped()
+        assert not isinstance(shipped, ExportFailure)
+        return self.comparison(case)(shipped)
 
     def check(self, cases: Iterable[Case]) -> None:
         shown: set[str] = set()
@@ -103,6 +111,8 @@ class WholeModel:
         if isinstance(outcome, Match):
             if outcome.remark and case.probe != "edge":
                 self.remarks[outcome.remark] = None
+            if isinstance(shipped, OnnxCandidate) and (untrue := untrue_shape(shipped, case)):
+                add_failure(self.failures, untrue)
             return True
         if outcome.rule is rules.RANDOMNESS_LOST:
             self._add_lost_randomness(comparison, outcome)
