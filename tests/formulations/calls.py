@@ -182,7 +182,13 @@ POOLING = [
 ]
 
 FAMILIES = {
-    name.lower(): found
-    for name, found in list(globals().items())
-    if name.isupper() and name not in ("LIMITS", "MILD", "T")
+    "division": DIVISION,
+    "elementary": ELEMENTARY,
+    "special": SPECIAL,
+    "reductions": REDUCTIONS,
+    "scans": SCANS,
+    "ordering": ORDERING,
+    "searching": SEARCHING,
+    "scattering": SCATTERING,
+    "pooling": POOLING,
 }

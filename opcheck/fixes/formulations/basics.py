@@ -34,12 +34,17 @@ def is_size(size: Size, value: int) -> bool:
     return isinstance(size, int) and size == value
 
 
+def per_axis(values: int | Sequence[int], rank: int) -> list[int]:
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values
+
+
 def constant(value: Operand, dtype: torch.dtype, device: Any = None) -> Tensor:
     """A number as a tensor, with all its digits: the exporter rounds Python floats to float32."""
-    if dtype != torch.float64 or not isinstance(value, float) or _fits_float32(value):
+    if dtype != torch.float64 or not loses_digits(value):
         return torch.scalar_tensor(value, dtype=dtype, device=device)
     fraction, exponent = math.frexp(value)
-    result = torch.scalar_tensor(int(fraction * 2**53), dtype=torch.int64, device=device).to(dtype)
+    result = (torch.ones((), dtype=torch.int64, device=device) * int(fraction * 2**53)).to(dtype)
     exponent -= 53
     while exponent:
         step = max(-120, min(120, exponent))
@@ -47,10 +52,11 @@ def constant(value: Operand, dtype: torch.dtype, device: Any = None) -> Tensor:
     return result
 
 
-def _fits_float32(value: float) -> bool:
-    if not math.isfinite(value):
-        return True
-    return abs(value) < 2.0**127 and struct.unpack("f", struct.pack("f", value))[0] == value
+def loses_digits(value: Operand) -> bool:
+    """Whether it is a Python float that float32 cannot hold."""
+    if not isinstance(value, float) or not math.isfinite(value):
+        return False
+    return abs(value) >= 2.0**127 or struct.unpack("f", struct.pack("f", value))[0] != value
 
 
 def like(value: Operand, other: Tensor) -> Tensor:

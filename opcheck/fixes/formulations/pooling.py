@@ -13,6 +13,7 @@ from opcheck.fixes.formulations.basics import (
     first_true,
     indices,
     like,
+    per_axis,
     select,
     take,
     total,
@@ -44,11 +45,6 @@ def _adaptive(x: Tensor, outputs: Sequence[Size]) -> list[_Windows]:
         first, last = output * size // count, ((output + 1) * size - 1) // count
         windows.append(_Windows(first, last, size // torch.sym_max(count, 1) + 2))
     return windows
-
-
-def _each(values: int | Sequence[int], rank: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * rank if len(values) == 1 else values
 
 
 def _starts(x: Tensor, size: Size, span: int, stride: int, padding: int, ceil_mode: bool) -> Tensor:
@@ -121,7 +117,7 @@ def average(
 ) -> Tensor:
     windows: list[_Windows] = []
     divisors = []
-    settings = (_each(each, rank) for each in (kernel, stride or kernel, padding))
+    settings = (per_axis(each, rank) for each in (kernel, stride or kernel, padding))
     for size, width, step, pad in zip(x.shape[-rank:], *settings, strict=True):
         start = _starts(x, size, width, step, pad, ceil_mode)
         end = torch.minimum(start + width, like(size + pad, start))
@@ -146,7 +142,7 @@ def maximum(
     with_indices: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
     windows = []
-    settings = (_each(each, rank) for each in (kernel, stride or kernel, padding, dilation))
+    settings = (per_axis(each, rank) for each in (kernel, stride or kernel, padding, dilation))
     for size, width, step, pad, gap in zip(x.shape[-rank:], *settings, strict=True):
         start = _starts(x, size, (width - 1) * gap + 1, step, pad, ceil_mode)
         first = torch.where(start < 0, start % gap, start)
