@@ -63,8 +63,10 @@ def fault_is_still_there(case):
         return True
     inputs = case.witness() if hasattr(case, "witness") else args
     Path("inputs").write_bytes(pickle.dumps([tensor.numpy() for tensor in inputs]))
-    if python("-c", RUN_IN_ONNX_RUNTIME).returncode:
+    finished = python("-c", RUN_IN_ONNX_RUNTIME)
+    if finished.returncode < 0 or "[ONNXRuntimeError]" in finished.stderr:
         return True
+    assert finished.returncode == 0, finished.stderr
     with torch.no_grad():
         expected = model(*inputs).numpy()
     (actual,) = pickle.loads(Path("outputs").read_bytes())
@@ -95,7 +97,9 @@ def test_the_fault_is_named_and_no_innocent_node_is_blamed(path):
     failures = [result for result in run.results if result.verdict == "fail"]
     if not is_faulty:
         assert run.status == 0
-        assert not [result for result in failures if result.probe != "edge"]
+        # A module that changes its buffers is warned of, though its first call is right.
+        allowed = {"OPC2004"} if path.stem == "clean_buffer_mutation" else set()
+        assert {result.rule_id for result in failures if result.probe != "edge"} == allowed
         assert run.coverage >= 0.7
         return
     blamed = {r.op for r in failures if r.op and r.probe in ("example", "materialized")}

@@ -61,6 +61,8 @@ def test_a_right_translation_never_fails(graph):
     report = checked(graph)
 
     assert [result.message for result in report.results if result.verdict == "fail"] == []
+    assert report.runs[0].coverage == 1
+    assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
 
 
 @quick

@@ -37,13 +37,14 @@ def test_a_choice_at_a_near_tie_is_not_a_fault():
     report = check(picks, randn(300, 500), randn(500, 40))
 
     assert report.ok
-    assert not fails(report, "model")
+    assert {result.verdict for result in report.results} == {"pass"}
 
 
 def test_half_precision_rounding_between_nodes_is_not_a_fault():
     report = check(lambda x: (x + 1000) - 1000, randn(50).half())
 
-    assert not fails(report, "model")
+    assert {result.verdict for result in report.runs[0].nodes} == {"pass"}
+    assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
 
 
 def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
@@ -55,7 +56,10 @@ def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
 
 
 def test_a_kernels_absolute_error_on_tiny_outputs_is_no_error():
-    assert check(torch.sigmoid, randn(16) - 20).ok
+    report = check(torch.sigmoid, randn(16) - 20)
+
+    assert report.ok
+    assert report.runs[0].coverage == 1
 
 
 def test_a_random_output_does_not_hide_a_fault_in_another():

@@ -47,7 +47,9 @@ def _moved(expected: Any, calm: Any, disturbed: Any) -> Tensor:
     if not expected.shape == calm.shape == disturbed.shape:
         return disturbed if calm.shape == expected.shape else expected
     if not expected.is_floating_point():
-        return torch.where(disturbed != calm, disturbed.to(expected.dtype), expected)
+        # A choice that flips is no excuse unless the expected value is one of its two sides.
+        calm, disturbed = calm.to(expected.dtype), disturbed.to(expected.dtype)
+        return torch.where(calm == expected, disturbed, calm.where(disturbed == expected, expected))
     expected = widen(expected)
     calm, disturbed = calm.to(expected.dtype), disturbed.to(expected.dtype)
     shifted = expected + (disturbed - calm).nan_to_num_(nan=0, posinf=0, neginf=0)
