@@ -147,7 +147,7 @@ class Remembers(torch.nn.Module):
 class InAttribute(Remembers):
     def forward(self, x):
         y = x - self.last
-        self.last.copy_(x)
+        self.last = x * 2
         return y
 
 
@@ -184,7 +184,7 @@ class Rounds(torch.autograd.Function):
         (InAttribute(), {}, "OPC2004", "changes last"),
         (Counts(), {}, "OPC2005", "follows step"),
         pytest.param(Draws(), {}, "OPC2005", "follows generator", marks=slow),
-        (lambda x: functional.dropout(x, 0.5, training=True), {}, "OPC2007", "same output"),
+        (lambda x: functional.dropout(x.sin(), training=True).exp(), {}, "OPC2007", "same output"),
         (lambda x: Rounds.apply(x), {}, "OPC2009", "Rounds.forward"),
         (functional.mish, {"opset_version": 17}, "OPC2010", "has opset 18"),
     ],

@@ -119,7 +119,7 @@ class Restless(torch.nn.Module):
         return x * self.weight * self.shared
 
 
-@pytest.mark.parametrize("fork", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fork", [True, False])
 def test_the_reference_run_leaves_no_trace_on_the_module(fork, monkeypatch):
     if not fork:
         monkeypatch.setenv("OPCHECK_NO_FORK", "1")
@@ -152,6 +152,7 @@ def test_the_log_may_not_take_the_place_of_the_model():
     assert not Path("net.bin").exists()
 
 
+@pytest.mark.slow
 def test_without_fork_a_helper_process_gives_the_same_results(monkeypatch):
     settings = {"table": WRONG_GELU, "export": {"dynamic_shapes": ({0: "rows"},)}}
     forked = check(Mlp(), randn(2, 8), **settings)

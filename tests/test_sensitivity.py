@@ -1,4 +1,4 @@
-"""Whole-model faults of falling size, in each dtype. With -s it prints the smallest that is caught."""
+"""Whole-model faults of falling size, in each dtype. With -s it prints the smallest caught."""
 
 import pytest
 import torch

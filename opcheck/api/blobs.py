@@ -53,7 +53,7 @@ def compile_target(target: Target, options: Options) -> bytes:
     if isinstance(target.model, torch.export.ExportedProgram):
         args, kwargs = arguments_for(target.model)
     else:
-        args, kwargs = target.args, target.export_kwargs.get("kwargs")
+        args, kwargs = target.args, target.export_kwargs.get("kwargs") or {}
     static = replace(target, args=args, export_kwargs={"kwargs": kwargs})
     report = check_target(static, replace(options, probes=("example", "materialized")))
     detail = f" {messages.describe_mismatch(outcome.mismatch)}" if outcome.mismatch else ""

@@ -193,13 +193,11 @@ def _completed(target: Target) -> Target:
     """With its name and its origin, which may be a line of the caller's."""
     from opcheck.fx.source import origin_of
 
-    model, file = (
-        getattr(target.model, "exported_program", target.model),
-        target.export_kwargs.get("f"),
-    )
-    is_path = isinstance(file, str | os.PathLike)
-    name = target.name or (Path(os.fsdecode(file)).stem if is_path else type(model).__name__)
-    return replace(target, name=name, origin=origin_of(model, target.origin))
+    model = getattr(target.model, "exported_program", target.model)
+    name = type(model).__name__
+    if isinstance(file := target.export_kwargs.get("f"), str | os.PathLike):
+        name = Path(os.fsdecode(file)).stem
+    return replace(target, name=target.name or name, origin=origin_of(model, target.origin))
 
 
 def _usable(target: Target) -> Target:

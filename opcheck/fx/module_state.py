@@ -19,7 +19,7 @@ _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 def state_marks(model: torch.nn.Module) -> StateMarks:
     marks: StateMarks = {
         "Python's random": ("generator", hash(random.getstate())),
-        "numpy.random": ("generator", str(np.random.get_state()[2:])),
+        "numpy.random": ("generator", str(np.random.get_state(legacy=False))),
     }
     for path, module in model.named_modules():
         own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
@@ -37,7 +37,7 @@ def _mark(name: str, value: Any, marks: StateMarks, depth: int) -> None:
     elif isinstance(value, np.random.Generator):
         marks[name] = "generator", str(value.bit_generator.state)
     elif isinstance(value, np.random.RandomState):
-        marks[name] = "generator", str(value.get_state()[2:])
+        marks[name] = "generator", str(value.get_state(legacy=False))
     elif isinstance(value, random.Random):
         marks[name] = "generator", hash(value.getstate())
     elif depth and not isinstance(value, torch.nn.Module | types.ModuleType | type):

@@ -43,11 +43,11 @@ class Differs:
         if not (self.quoted_error and other.quoted_error):
             return True
         # Sizes and names change as a failure is cut down.
-        words = [re.findall("[A-Za-z]{2,}", each.quoted_error) for each in (self, other)]
-        shared = sum(b.size for b in difflib.SequenceMatcher(None, *words).get_matching_blocks())
-        return shared >= _LEAST_LIKENESS * min(map(len, words))
+        ours, theirs = (re.findall("[A-Za-z]{2,}", each.quoted_error) for each in (self, other))
+        blocks = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()
+        return sum(block.size for block in blocks) >= _LEAST_LIKENESS * min(len(ours), len(theirs))
 
-    def finding(self, rule: rules.Rule | None = None, **fields: Any) -> Finding:
+    def finding(self, rule: rules.Rule | None = None, /, **fields: Any) -> Finding:
         texts = self.symptom, self.detail, self.quoted_error
         return messages.finding(rule or self.rule, *texts, mismatch=self.mismatch, **fields)
 

@@ -31,7 +31,7 @@ def graph_noise(
         calm = run(eager)
     except Exception:
         return
-    disturbed = (Disturbance(number, computed_in) for number in range(DISTURBED_RUNS))
+    disturbed: list[Evaluate] = [Disturbance(n, computed_in) for n in range(DISTURBED_RUNS)]
     for evaluate in (float64.evaluate_in_double, *disturbed):
         try:
             outputs = run(evaluate)
@@ -41,7 +41,7 @@ def graph_noise(
             yield list(map(_moved, expected, calm, outputs))
 
 
-def _moved(expected: Any, calm: Any, disturbed: Any) -> Tensor:
+def _moved(expected: Tensor, calm: Tensor, disturbed: Tensor) -> Tensor:
     expected = comparable(expected, torch.zeros(()))
     calm, disturbed = comparable(calm, expected), comparable(disturbed, expected)
     if not expected.shape == calm.shape == disturbed.shape:

@@ -158,7 +158,7 @@ class OnnxCandidate:
             new = ir.val(name, ir.tensor(array).dtype, list(array.shape))
             model.graph.inputs.append(new)
             # Through a node, which keeps the old name and may be an output.
-            model.graph.insert_after(old.producer(), copy := ir.node("Identity", [new]))
+            model.graph.insert_before(model.graph[0], copy := ir.node("Identity", [new]))
             ir.convenience.replace_all_uses_with(old, copy.outputs[0], replace_graph_outputs=True)
             copy.outputs[0].name, copy.outputs[0].type, old.name = old.name, new.type, f"{name}_old"
             copy.outputs[0].metadata_props.update(old.metadata_props)

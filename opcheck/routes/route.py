@@ -52,9 +52,12 @@ class Lowering(Protocol):
 class Route(Lowering, Protocol):
     """One graph on its way to one runtime."""
 
-    program: Program
-    capture: Callable[[], Any]
-    """Gives the graph as it was before decomposition."""
+    @property
+    def program(self) -> Program: ...
+
+    @property
+    def capture(self) -> Callable[[], Any]:
+        """Gives the graph as it was before decomposition."""
 
     def shipped(self) -> Candidate | ExportFailure:
         """What the user gets. This may wait for the export to end."""
