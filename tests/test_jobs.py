@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from opcheck import InputError, Report
 from opcheck.batch.jobs.job import Job
-from opcheck.batch.merge import merged
+from opcheck.batch.jobs.merge import merged
 from opcheck.cli.flags.jobs import JobFlags
 from opcheck.report import load_with_reproductions
 from tests import logs

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from opcheck.batch.jobs.executors import Finished
 from opcheck.batch.jobs.job import Job
+from opcheck.batch.jobs.merge import merged
 from opcheck.batch.jobs.resume import Journal
-from opcheck.batch.merge import merged
 from opcheck.report import Report
 from opcheck.results.records import Shard
 from opcheck.results.statuses import STATUSES

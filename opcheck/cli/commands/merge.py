@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from opcheck.api import checking as api
-from opcheck.batch.merge import merged
+from opcheck.batch.jobs.merge import merged
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags

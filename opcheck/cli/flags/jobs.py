@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec.structs import replace
 
 from opcheck.batch.jobs.job import Job
-from opcheck.batch.merge import MOST_SHARDS
+from opcheck.batch.jobs.merge import MOST_SHARDS
 from opcheck.cli.flags.groups import flag
 from opcheck.report import Report
 from opcheck.support.errors import InputError
