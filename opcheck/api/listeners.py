@@ -4,10 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+from opcheck.api.targets import Target
 from opcheck.report import Report
 
 listeners: list[Callable[[Report], None]] = []
 """Each gets the report on every export that is checked as it happens."""
+
+followers: list[Callable[[Target, Report], None]] = []
+"""Each also gets what was exported, while the model is still as the export saw it."""
 
 _checking = ContextVar("checking", default=False)
 

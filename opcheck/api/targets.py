@@ -1,4 +1,4 @@
-"""Loading a TARGET: ``file.py:function``, ``package.module:function`` or ``model.pt2``."""
+"""Loading a TARGET: ``file.py:function``, ``package.module:function`` or a saved model."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,8 @@ from typing import Any
 from opcheck.results.base import Location
 from opcheck.support.errors import InputError, root_cause, unknown
 
-_FORMS = "file.py:function, package.module:function or model.pt2"
+_FORMS = "file.py:function, package.module:function, model.pt2 or model.onnx"
+_SAVED = (".pt2", ".onnx")
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Target:
 
 
 def load(text: str, /, **arguments: Any) -> Target:
-    if text.endswith(".pt2"):
+    if text.endswith(_SAVED):
         if arguments:
             raise InputError(f"{text} is a saved program, which takes no arguments.")
-        return _load_program(Path(text))
+        if not Path(text).is_file():
+            raise InputError(f"There is no file {text}.")
+        return _load_program(Path(text)) if text.endswith(".pt2") else Target(Path(text))
     builder, built = call(text, **arguments)
     shaped = isinstance(built, tuple | list) and len(built) in (2, 3)
     if not shaped or not all(isinstance(extra, Mapping) for extra in built[2:]):
@@ -57,18 +60,32 @@ def call(text: str, /, **arguments: Any) -> tuple[Callable[[], Any], Any]:
     return function, _run(text, lambda: function(**arguments))
 
 
+def input_sets(text: str) -> Any:
+    """What ``--inputs`` names: a function's list of input sets, or one set of arrays by name."""
+    if not text.endswith(".npz"):
+        return call(text)[1]
+    import numpy as np
+    import torch
+
+    try:
+        with np.load(text) as arrays:
+            return [{name: torch.from_numpy(arrays[name]) for name in arrays}]
+    except Exception as error:
+        raise InputError(f"Cannot read {text} as arrays of numbers: {root_cause(error)}") from error
+
+
 def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
     """The target with its file, if it names one, taken from the folder; and that file."""
     # A suite that was written on Windows runs on Linux too.
     text = text.replace("\\", "/")
-    if text.endswith(".pt2"):
+    if text.endswith(_SAVED):
         return str(folder / text), folder / text
     where, name, is_file = _parts(text)
     return (f"{folder / where}:{name}", folder / where) if is_file else (text, None)
 
 
 def short_name(text: str) -> str:
-    return Path(text).stem if text.endswith(".pt2") else _parts(text)[1]
+    return Path(text).stem if text.endswith(_SAVED) else _parts(text)[1]
 
 
 def _parts(text: str) -> tuple[str, str, bool]:
@@ -117,8 +134,6 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _load_program(path: Path) -> Target:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is corrupt, or was not written by torch.export.save.")
     import torch

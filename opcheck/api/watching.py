@@ -67,10 +67,29 @@ def intercepted(options: Options, settings: project.Settings) -> Iterator[Watch]
     import torch.onnx
 
     original, watched, active = torch.onnx.export, Watch(), True
+    export = checking_export(original, options, settings, lambda: active)
+    listeners.listeners.append(watched._add)
+    _rebind(original, export)
+    try:
+        yield watched
+    finally:
+        # A reference that was stored somewhere else now leads straight to torch.
+        active = False
+        _rebind(export, original)
+        listeners.listeners.remove(watched._add)
+
+
+def checking_export(
+    original: Callable[..., Any],
+    options: Options,
+    settings: project.Settings,
+    is_active: Callable[[], bool],
+) -> Callable[..., Any]:
+    """A stand-in for ``torch.onnx.export`` that checks what it exports."""
 
     @functools.wraps(original)
     def export(model: Any, args: Any = (), f: Any = None, **keywords: Any) -> Any:
-        if not active or listeners.is_checking():
+        if not is_active() or listeners.is_checking():
             return original(model, args, f, **keywords)
         flag = api.require_flag(keywords.pop("op_level_debug", True))
         own = settings.options(flag) if isinstance(flag, Options) else options
@@ -82,15 +101,7 @@ def intercepted(options: Options, settings: project.Settings) -> Iterator[Watch]
             raise outcome
         return outcome
 
-    listeners.listeners.append(watched._add)
-    _rebind(original, export)
-    try:
-        yield watched
-    finally:
-        # A reference that was stored somewhere else now leads straight to torch.
-        active = False
-        _rebind(export, original)
-        listeners.listeners.remove(watched._add)
+    return export
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:

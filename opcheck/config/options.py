@@ -77,6 +77,9 @@ class Options:
             raise InputError(f"min_coverage must be from 0 to 1, not {self.min_coverage!r}.")
         if self.min_snr_db is not None and not _is_size(self.min_snr_db):
             raise InputError(f"min_snr_db must be a number of 0 or more, not {self.min_snr_db!r}.")
+        for name in ("input_map", "output_map"):
+            if not isinstance(value := getattr(self, name), Mapping):
+                raise InputError(f"{name} must be a dict by the file's names, not {value!r}.")
         if self.fail_on not in ("error", "warning"):
             raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
 
@@ -97,6 +100,12 @@ class Options:
                 rtol, atol = table[max(patterns, key=len)]
                 return rtol, atol
         return self.tolerance
+
+
+def require_options(options: object) -> Options | None:
+    if not isinstance(options, Options | None):
+        raise InputError(f"options must be an opcheck.Options, not {type(options).__name__}.")
+    return options
 
 
 def matches(dotted_name: str, pattern: str) -> bool:

@@ -34,7 +34,8 @@ def suspects_of(run: Run) -> set[str]:
 
 def node_marks(runs: Sequence[Run]) -> dict[str, str]:
     """Each node's gravest mark on any of one model's runtimes."""
-    found = [(str(result.node), mark_of(result)) for run in runs for result in run.nodes]
+    results = [result for run in runs for result in run.nodes]
+    found = [(name, mark_of(r)) for r in results for name in (str(r.node), *r.onnx_nodes)]
     found += [(name, "suspect") for run in runs for name in suspects_of(run)]
     return dict(sorted(found, key=lambda pair: -MARKS.index(pair[1])))
 

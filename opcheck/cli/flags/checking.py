@@ -8,6 +8,14 @@ from opcheck.config.options import THOROUGH_PROBES, Options, Tolerance
 from opcheck.runtimes import registry as catalogue
 from opcheck.support.errors import InputError
 
+InputsFlag = Annotated[
+    str | None,
+    flag(
+        "Further inputs: a function that returns a list of input sets, or arrays by name.",
+        metavar="FILE.py:FUNCTION|FILE.npz",
+    ),
+]
+
 
 @dataclass(frozen=True)
 class CheckFlags:
@@ -47,6 +55,15 @@ class CheckFlags:
     tolerance: Annotated[
         list[str] | None, flag("A tolerance for one op. Repeatable.", metavar="OP=RTOL,ATOL")
     ] = None
+    min_snr: Annotated[
+        float | None,
+        flag("For a float16 or quantized file: the least signal-to-noise ratio.", metavar="DB"),
+    ] = None
+    map_input: Annotated[
+        list[str] | None,
+        flag("Pairs a file's input with the reference's. Repeatable.", metavar="NAME=NAME"),
+    ] = None
+    map_output: Annotated[list[str] | None, flag("See --map-input.", metavar="NAME=NAME")] = None
     seed: Annotated[int | None, flag("Seed of the made-up inputs (default 0).")] = None
     timeout: Annotated[
         float | None, flag("Time limit for a node (default 60).", metavar="SECONDS")
@@ -69,6 +86,9 @@ class CheckFlags:
             "probes": THOROUGH_PROBES if self.thorough else probes,
             "op_tolerances": {**base.op_tolerances, **dict(map(_tolerance, self.tolerance or ()))},
             "providers": self.provider,
+            "min_snr_db": self.min_snr,
+            "input_map": {**base.input_map, **dict(map(_pair, self.map_input or ()))},
+            "output_map": {**base.output_map, **dict(map(_pair, self.map_output or ()))},
             "reproductions": False if self.no_reproductions else None,
         }
         common = replace(base, **{key: value for key, value in given.items() if value is not None})
@@ -94,6 +114,13 @@ class CheckFlags:
                 settings[key] = value
         providers = common.providers if runtime == "onnxruntime" else ()
         return replace(common, runtime=runtime, runtime_options=settings, providers=providers)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    own, _, partner = text.rpartition("=")
+    if not own or not partner:
+        raise InputError(f"A pairing is FILE_NAME=REFERENCE_NAME, not {text!r}.")
+    return own, partner
 
 
 def _tolerance(text: str) -> tuple[str, Tolerance]:

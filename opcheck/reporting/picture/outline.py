@@ -56,8 +56,10 @@ class Outline:
         self.marks = marks
         self.by_name = {node.name: node for node in graph}
         self._members: dict[str, list[GraphNode]] = {}
+        # The nodes of an ONNX file have slashes in their names, and no subgraphs.
+        is_nested = any(node.subgraph for node in graph)
         for node in self.by_name.values():
-            self._members.setdefault(_prefix(node), []).append(node)
+            self._members.setdefault(_prefix(node) if is_nested else "", []).append(node)
         self.subgraphs = [prefix.removesuffix("/") for prefix in self._members if prefix]
 
         self.sources = {name: self._sources(node) for name, node in self.by_name.items()}

@@ -1,0 +1,150 @@
+"""ONNX files that a script changes or derives after an export, compared with the model."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcheck.api import comparing, listeners
+from opcheck.api.targets import Target
+from opcheck.checks.file.request import FileCheck
+from opcheck.config.options import Options
+from opcheck.report import Report
+from opcheck.support.errors import InputError
+from opcheck.support.progress import no_progress
+
+if TYPE_CHECKING:
+    from opcheck.onnx_graph.file import OnnxFile
+
+_SAME_LIKENESS = 0.95
+_MOST_RIVALS = 4
+
+Stamp = tuple[int, int]
+"""A file's size and the time of its last change."""
+
+
+@dataclass
+class Exported:
+    """One export, and what its model was then. The script may go on to change or drop that."""
+
+    request: FileCheck
+    stamp: Stamp
+    ends: frozenset[str]
+    """The names of its inputs and outputs."""
+    names: frozenset[str]
+    """Of its values, many of which a derived file keeps."""
+    snapshot: Any = field(default=None, repr=False)
+
+    def compare(self, path: Path, options: Options) -> Report:
+        request = replace(self.request, path=path, name=path.name)
+        if self.snapshot is None:
+            return comparing.compare_file(request, options)
+        from opcheck.checks.record import RunRecord
+
+        record = RunRecord(request.name, options, request.origin)
+        with record.guard("checking the file"):
+            report: Report = self.snapshot.call(_compare, path, options)
+            return report
+        return record.report(file=str(path))
+
+    def release(self) -> None:
+        if self.snapshot is not None:
+            self.snapshot.__exit__()
+
+
+def remembered(target: Target, spool: Path, keeps_model: bool) -> Exported | None:
+    """Where the model cannot be kept, a copy of its export stands in for it."""
+    from opcheck.exporter.steps import split_arguments
+    from opcheck.fx import tensors
+    from opcheck.isolation import apart
+    from opcheck.isolation.snapshot import Snapshot
+    from opcheck.onnx_graph.editing import Edit
+    from opcheck.onnx_graph.file import OnnxFile
+
+    f = target.export_kwargs.get("f")
+    if not isinstance(f, str | os.PathLike) or not os.path.isfile(f):
+        return None
+    path = Path(f).absolute()
+    request, file = comparing.request_for(target, path), OnnxFile(path)
+    ends, names = _names(file)
+    if keeps_model and apart.can_fork_with(target):
+        del file
+        with listeners.checking(), apart.exporting:
+            snapshot = Snapshot(lambda: (request, ()))
+        return Exported(request, _stamp(path), ends, names, snapshot)
+    copy = Path(tempfile.mkdtemp(dir=spool), "export")
+    Edit(file).save(copy)
+    example = tensors.tensors_in(split_arguments(target.args, request.kwargs))
+    # Keywords may be in any order, and then made-up inputs are safer.
+    fits = len(example) == len(file.inputs) and not split_arguments(target.args, request.kwargs)[1]
+    args = tuple(each.detach().cpu().clone() for each in example) if fits else ()
+    return Exported(
+        replace(request, reference=copy, args=args, kwargs=None), _stamp(path), ends, names
+    )
+
+
+def changed_files(written: Iterable[Path], exports: Sequence[Exported]) -> list[Path]:
+    """A runtime writes its optimized model unseen by Python, mostly beside the export."""
+    paths = dict.fromkeys([*(each.request.path for each in exports), *written])
+    for path in (each.request.path for each in exports):
+        paths.update((p, None) for p in sorted(path.parent.glob("*.onnx")) if path.stem in p.stem)
+    stamps = {each.stamp for each in exports}
+    first = min((time for _, time in stamps), default=float("inf"))
+    left = {path.resolve(): _stamp(path) for path in paths if path.is_file()}
+    return [path for path, stamp in left.items() if stamp not in stamps and stamp[1] >= first]
+
+
+def compared(path: Path, exports: Sequence[Exported], options: Options) -> Report | None:
+    """Against the export that it is most like. None if it fits none.
+
+    Checkpoints of one model export alike, and then the nearest of them is taken.
+    """
+    from opcheck.onnx_graph.file import OnnxFile
+
+    try:
+        file = OnnxFile(path)
+    except InputError:
+        return exports[-1].compare(path, options)  # That says what is wrong with it.
+    ends, names = _names(file)
+    del file
+    likeness = [
+        (len(names & each.names) / len(names | each.names or [0]), number)
+        for number, each in enumerate(exports)
+        if ends <= each.ends
+    ]
+    if not likeness:
+        # It may do more than the model on purpose, so a difference would prove nothing.
+        report = exports[-1].compare(path, options)
+        return report if report.ok else None
+    most = max(likeness, default=(0.0, 0))[0]
+    rivals = [exports[number] for share, number in likeness[::-1] if share >= _SAME_LIKENESS * most]
+    rivals.sort(key=lambda each: each.request.path.stem not in path.stem)
+    reports = []
+    for each in rivals[:_MOST_RIVALS]:
+        report = each.compare(path, options)
+        reports += [report] if report.status != 2 else []
+        if report.ok:
+            return report
+    return min(reports, key=_fail_count, default=None)
+
+
+def _compare(request: FileCheck, path: Path, options: Options) -> Report:
+    from opcheck.checks.file.pipeline import check_file
+
+    return check_file(replace(request, path=path, name=path.name), options, no_progress)
+
+
+def _names(file: "OnnxFile") -> tuple[frozenset[str], frozenset[str]]:
+    ends = frozenset(value.name for value in (*file.inputs, *file.outputs))
+    return ends, frozenset([*file.producers, *file.stored])
+
+
+def _fail_count(report: Report) -> int:
+    return sum(result.verdict == "fail" for result in report.results)
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,138 @@
+"""Values that leave PyTorch for Python during a run, and that a traced file keeps as constants."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opcheck.checks.file.module_reference import ModuleReference
+from opcheck.checks.module_runs import Conditions, ModuleRunner
+from opcheck.fx import source, tensors
+from opcheck.results.base import Location
+
+Escapes = list[tuple[Location | None, str]]
+"""In order, the line of each such value, and the value as text."""
+
+_VALUES = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__", "__index__")
+_LENGTHS = ("__len__", "unbind", "split")
+_MOST_CASES = 3
+
+
+def inputs_that_move_them(reference: ModuleReference, seed: int) -> Iterator[list[Any]]:
+    """Inputs on which some branch or number in Python comes out otherwise than on the example."""
+    seen = [reference.oracle.call(_eager_escapes, reference.example, None)]
+    for inputs in _bolder(reference.example, seed) if seen[0] else ():
+        with contextlib.suppress(Exception):  # The model does not accept them.
+            escapes = reference.oracle.call(
+                _eager_escapes, inputs, len(seen[0]), limits=reference.limits
+            )
+            if escapes not in seen and len(seen) <= _MOST_CASES:
+                seen.append(escapes)
+                yield inputs
+
+
+def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Location]:
+    """The lines that the tracer warns of, and that give another value on the failing inputs."""
+    try:
+        warned, before = reference.oracle.call(_traced_escapes, reference.example)
+        _, after = reference.oracle.call(_traced_escapes, failing, limits=reference.limits)
+    except Exception:  # Then the tracer did not make the file.
+        return []
+
+    def values_at(line: Location, escapes: Escapes) -> list[str]:
+        return [value for location, value in escapes if location == line]
+
+    lines = dict.fromkeys(line for line, _ in before if line and line in warned)
+    return [line for line in lines if values_at(line, after) not in ([], values_at(line, before))]
+
+
+def lines_calling(reference: ModuleReference, function: str) -> list[Location]:
+    calls = reference.oracle.call(_eager_escapes, reference.example, None, [function])
+    return list(dict.fromkeys(line for line, _ in calls if line))
+
+
+class _Enough(BaseException):
+    """The rest of the run is of no interest. No handler in the model may catch this."""
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self, names: Sequence[str], most: int | None = None) -> None:
+        super().__init__()
+        self._names, self._most = names, most
+        self.escapes: Escapes = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in self._names:
+            value = len(result) if isinstance(result, tuple) else result
+            text = str(hash(value.tobytes())) if hasattr(value, "tobytes") else repr(value)
+            self.escapes.append((source.running_location(sys._getframe()), text))
+            if len(self.escapes) == self._most:
+                raise _Enough
+        return result
+
+
+def _eager_escapes(
+    runner: ModuleRunner,
+    conditions: Conditions,
+    inputs: Sequence[Any],
+    most: int | None,
+    names: Sequence[str] = _VALUES,
+) -> Escapes:
+    with _Watching(names, most) as watching, contextlib.suppress(_Enough):
+        runner.run(conditions, inputs)
+    return watching.escapes
+
+
+def _traced_escapes(
+    runner: ModuleRunner, conditions: Conditions, inputs: Sequence[Any]
+) -> tuple[set[Location | None], Escapes]:
+    """Under the tracer, sizes are tensors too."""
+    warned: set[Location | None] = set()
+    watching = _Watching((*_VALUES, *_LENGTHS))
+
+    def run(*traced: Tensor) -> Tensor:
+        given = iter(traced)
+        with watching:
+            runner.run(
+                conditions,
+                [next(given) if isinstance(value, Tensor) else value for value in inputs],
+            )
+        return traced[0] + 0
+
+    with warnings.catch_warnings(action="ignore"):
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.showwarning = lambda *_, **__: warned.add(source.running_location(sys._getframe()))
+        torch.jit.trace(run, tuple(tensors.tensors_in(list(inputs))), check_trace=False)
+    return warned, watching.escapes
+
+
+def _bolder(example: Sequence[Any], seed: int) -> Iterator[list[Any]]:
+    """Whole numbers stay within the example's range, or next to it, so as to stay valid."""
+    generator = torch.Generator().manual_seed(seed % 2**63)
+
+    def drawn(value: Tensor) -> Tensor:
+        low, high = int(value.min()), int(value.max())
+        return torch.randint(low, high + 1, value.shape, generator=generator).to(value.dtype)
+
+    changes = [
+        (lambda x: x * 0.5, drawn),
+        (lambda x: -x, lambda x: torch.full_like(x, int(x.max()))),
+        (lambda x: x * 4, lambda x: x - (x > 1).to(x.dtype) if tensors.is_integer(x) else ~x),
+        (lambda x: x.abs(), lambda x: x + (x > 1) if tensors.is_integer(x) else x),
+        (lambda x: -x.abs(), lambda x: torch.full_like(x, int(x.min()))),
+        (lambda x: x * 0.01, drawn),
+        (lambda x: x * 100, drawn),
+    ]
+    for of_floats, of_whole_numbers in changes:
+        yield [
+            (of_floats if tensors.is_inexact(value) else of_whole_numbers)(value)
+            if isinstance(value, Tensor) and value.numel()
+            else value
+            for value in example
+        ]

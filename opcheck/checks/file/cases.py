@@ -1,0 +1,221 @@
+"""Other inputs for a whole file. What the file declares is all there is to go by."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcheck.checks.cases import Case
+from opcheck.checks.file.pairing import Pairing
+from opcheck.checks.file.reference import Reference
+from opcheck.checks.model.size_patterns import find_pattern
+from opcheck.checks.module_runs import Rejected
+from opcheck.config.options import Options
+from opcheck.fx import tensors
+from opcheck.isolation.link import Died
+from opcheck.onnx_graph.file import declared_shape
+from opcheck.probes import edge
+from opcheck.probes.other_values import other_values
+from opcheck.probes.shapes import resized_along
+from opcheck.results.cures import SizePattern
+from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.support.errors import InputError
+
+_MOST_DIMENSIONS_ALONE = 4
+_IMAGE_STRIDE = 32
+_MOST_GROWTH = 4
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    """Axes of the inputs that change together."""
+
+    name: str
+    size: int
+    axes: list[tuple[int, int]]
+
+
+def real_case(reference: Reference, probe: str, inputs: Sequence[Any], trigger: str = "") -> Case:
+    try:
+        return Case(probe, inputs, reference.run(inputs), trigger)
+    except (Rejected, RuntimeFailure) as error:
+        name = trigger.capitalize() or "The example inputs"
+        raise InputError(f"{name}: the reference itself raises {error.text}") from error
+
+
+class FileCases:
+    def __init__(self, reference: Reference, pairing: Pairing, options: Options) -> None:
+        self._reference, self._pairing, self._options = reference, pairing, options
+        self._example = reference.example
+        self.dimensions = self._dimensions()
+        self._sizes: dict[str, dict[str, int]] = {}
+
+    def user(self) -> Iterator[Case]:
+        for number, given in enumerate(self._options.inputs):
+            try:
+                inputs = self._leaves_of(given)
+            except InputError as error:
+                raise InputError(f"Input set {number} does not fit the model: {error}.") from None
+            yield real_case(self._reference, "user", inputs, f"input set {number}")
+
+    def other_values(self) -> Iterator[Case]:
+        candidates = other_values(self._example, self._options.seed)
+        yield from self.first_accepted("materialized", ((each, "") for each in candidates))
+
+    def sizes(self) -> Iterator[Case]:
+        """All dimensions at once, larger and then smallest; then each alone."""
+        dimensions = self.dimensions
+        odd = {d.name: d.size + 1 + d.size % 2 + 2 * (n % 4) for n, d in enumerate(dimensions)}
+        larger = [
+            odd,
+            {d.name: d.size + 1 for d in dimensions},
+            {
+                d.name: d.size + (_IMAGE_STRIDE if d.size >= _IMAGE_STRIDE else 2)
+                for d in dimensions
+            },
+            {d.name: 2 * d.size for d in dimensions},
+        ]
+        smaller = [dict.fromkeys(odd, 1), {d.name: max(1, d.size // 2) for d in dimensions}]
+        alone = [
+            [{d.name: size} for size in (d.size - 1, d.size + 1, 2 * d.size) if size > 0]
+            for d in dimensions[:_MOST_DIMENSIONS_ALONE]
+        ]
+        seen = [{d.name: d.size for d in dimensions}]
+        found = False
+        for number, aim in enumerate([larger, smaller, *alone]):
+            if found and number > 1 and "edge" not in self._options.probes:
+                break
+            fresh = [sizes for change in aim if (sizes := {**seen[0], **change}) not in seen]
+            seen += fresh
+            for case in self.first_accepted("shapes", map(self._resized, fresh)):
+                found |= number == 0
+                yield case
+
+    def size_pattern(self, failing: Case, is_right: Callable[[Case], bool]) -> SizePattern | None:
+        """Of the first dimension that fails on its own."""
+        example = {dimension.name: dimension.size for dimension in self.dimensions}
+
+        def works(name: str, size: int) -> bool | None:
+            if size > _MOST_GROWTH * max(example[name], _IMAGE_STRIDE):
+                return None
+            cases = self.first_accepted("shapes", [self._resized({**example, name: size})])
+            return next(map(is_right, cases), None)
+
+        for name, size in self._sizes[failing.trigger].items():
+            if size != example[name] and works(name, size) is False:
+                return find_pattern(name, example[name], size, functools.partial(works, name))
+        return None
+
+    def edge(self, is_lossy: bool) -> Iterator[Case]:
+        """A lossy file is made for ordinary values, so it gets only other masks."""
+        example, free = self._example, list(self._pairing.inputs.values())
+        for side in ("left", "right"):
+            padded = [_padded(value, side) for value in example]
+            if any(new is not old for new, old in zip(padded, example, strict=True)):
+                yield from self.first_accepted("edge", [(padded, f"masks padded on the {side}")])
+        for kind in () if is_lossy else edge.EDGE_CLASSES:
+            if kind.applies_to([example[position] for position in free]):
+                torch.manual_seed(self._options.seed)
+                inputs = kind.overwrite(example, free, 0)
+                if self._survive_narrowing(inputs):
+                    yield from self.first_accepted("edge", [(inputs, kind.name)], kind.may_overflow)
+
+    def first_accepted(
+        self, probe: str, candidates: Iterable[tuple[list[Any], str]], finite: bool = True
+    ) -> Iterator[Case]:
+        for inputs, trigger in candidates:
+            try:
+                expected = self._reference.run(inputs, made_up=True)
+            except (
+                Rejected,
+                RuntimeFailure,
+                Died,
+            ):  # The reference decides which inputs are valid.
+                continue
+            if not finite or all(each.isfinite().all() for each in expected):
+                yield Case(probe, inputs, expected, trigger)
+                return
+
+    def _leaves_of(self, given: Any) -> list[Any]:
+        """A set may also be by the names of the file's inputs, as its feeds are."""
+        positions = self._pairing.inputs
+        if not isinstance(given, Mapping) or given.keys() != positions.keys():
+            return self._reference.leaves_of(given)
+        inputs = list(self._example)
+        for name, at in positions.items():
+            inputs[at] = torch.as_tensor(given[name]).to(torch.as_tensor(inputs[at]).dtype)
+        return inputs
+
+    def _survive_narrowing(self, inputs: Sequence[Any]) -> bool:
+        feeds = self._pairing.feeds(inputs)
+        return all(
+            not tensors.is_integer(inputs[at]) or (feeds[name] == inputs[at].numpy()).all()
+            for name, at in self._pairing.inputs.items()
+        )
+
+    def _resized(self, sizes: dict[str, int]) -> tuple[list[Any], str]:
+        torch.manual_seed(self._options.seed)
+        sizes = self._with_sums(sizes)
+        inputs = list(self._example)
+        for dimension in self.dimensions:
+            for position, axis in dimension.axes:
+                inputs[position] = resized_along(inputs[position], axis, sizes[dimension.name])
+        trigger = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        self._sizes[trigger] = sizes
+        return inputs, trigger
+
+    def _with_sums(self, sizes: dict[str, int]) -> dict[str, int]:
+        """A mask is as long as the past and the new tokens together."""
+        sizes = dict(sizes)
+        lengths = [d for d in self.dimensions if any(axis for _, axis in d.axes)]
+        for total, first, second in itertools.permutations(lengths, 3):
+            if total.size == first.size + second.size and total.size > max(first.size, second.size):
+                sizes[total.name] = sizes[first.name] + sizes[second.name]
+        return sizes
+
+    def _dimensions(self) -> list[_Dimension]:
+        found: list[_Dimension] = []
+        example, names = self._example, dict[str, _Dimension]()
+        derived = " ".join(
+            size
+            for value in self._pairing.file.inputs
+            for size in declared_shape(value) or ()
+            if isinstance(size, str) and "*" in size
+        )
+        for value in self._pairing.file.inputs:
+            position = self._pairing.inputs[value.name]
+            for axis, name in enumerate(declared_shape(value) or ()):
+                # A size such as 2*half has rules that the file does not state.
+                if isinstance(name, int) or (name and name in derived):
+                    continue
+                size = example[position].shape[axis]
+                twins = (d for d in found if d.size == size and d.axes[0][1] == axis)
+                dimension = names.get(name) or next(twins, None)
+                if dimension is None or dimension.size != size:
+                    label = name if name and name not in names else f"{value.name}.shape[{axis}]"
+                    found.append(dimension := _Dimension(label, size, []))
+                dimension.axes.append((position, axis))
+                if name and name not in ("?", "None"):
+                    names.setdefault(name, dimension)
+        # An input that the file dropped must still fit the others.
+        for position, value in enumerate(example):
+            if isinstance(value, Tensor) and position not in self._pairing.inputs.values():
+                for dimension, (axis, size) in itertools.product(found, enumerate(value.shape)):
+                    if (dimension.size, dimension.axes[0][1]) == (size, axis):
+                        dimension.axes.append((position, axis))
+        return found
+
+
+def _padded(value: Any, side: str) -> Any:
+    """For what may be an attention mask: rows of ones, some of them ending in zeros."""
+    if not isinstance(value, Tensor) or value.ndim != 2 or value.shape[1] < 2:
+        return value
+    if not ((value == 0) | (value == 1)).all() or not value.any(1).all():
+        return value
+    mask, count = torch.ones_like(value), max(1, value.shape[1] // 3)
+    mask[-1, slice(count) if side == "left" else slice(-count, None)] = 0
+    return mask

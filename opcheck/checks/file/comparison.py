@@ -1,0 +1,251 @@
+"""A file and its reference, paired: running the whole file, judging it, and lining it up."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from opcheck.checks.cases import Case
+from opcheck.checks.file import loudness, pairing
+from opcheck.checks.file.lineup import LineUp
+from opcheck.checks.file.matching import EXACT
+from opcheck.checks.file.reference import Reference
+from opcheck.checks.file.stepping import Stepper
+from opcheck.checks.file.walk import Walk
+from opcheck.config.options import Options
+from opcheck.judge.compare import align
+from opcheck.judge.model import OutputJudge
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Outcome
+from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.results import rules
+from opcheck.results.cures import SizePattern
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
+from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
+from opcheck.support.progress import OnProgress
+
+_SLACK_OF_A_RIGHT_FILE = 1e-3
+_PADDING = "The signal-to-noise ratios leave out the positions that the mask marks as padding."
+_SYMPTOMS = {
+    "missing-kernel": (rules.MISSING_KERNEL, "has no kernel in the runtime"),
+    "crash": (rules.CRASH, "crashes the runtime"),
+    "timeout": (rules.TIMEOUT, "does not finish in the runtime"),
+}
+
+
+@dataclass(frozen=True)
+class Judged:
+    """How the whole file did on one case."""
+
+    case: Case
+    outcome: Outcome
+    level: str = "none"
+    ratios: Sequence[loudness.Ratio] = ()
+    failure: RuntimeFailure | None = None
+    sizes: SizePattern | None = None
+
+
+def rejected(failure: RuntimeFailure) -> Differs:
+    rule, symptom = _SYMPTOMS.get(failure.kind, (rules.RUNTIME_ERROR, "is rejected by the runtime"))
+    return Differs(rule, symptom, quoted_error=failure.text)
+
+
+class Comparison:
+    def __init__(
+        self,
+        reference: Reference,
+        runner: PieceRunner,
+        example: Case,
+        options: Options,
+        in_order: bool = False,
+    ) -> None:
+        self.reference, self.runner, self.example, self.options = (
+            reference,
+            runner,
+            example,
+            options,
+        )
+        self.file = runner.file
+        self.caveats: list[str] = []
+        self.kind = narrow.kind_of_file(self.file)
+        """How the file is meant to differ. Empty if it is not."""
+        if self.kind in narrow.HALVES and reference.computes_in_half:
+            self.kind = ""
+        self.limits = loudness.Limits.of(self.kind, options.min_snr_db)
+        self.pairing = self._paired(in_order)
+        self._last: tuple[Case, OutputJudge] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the runtime is ONNX Runtime on the CPU."""
+        return self.options.runtime == "onnxruntime" and not self.options.providers
+
+    def judge(
+        self, case: Case, optimization: Optimization = "default", runner: PieceRunner | None = None
+    ) -> Judged:
+        level = "warning" if case.probe == "edge" else "error"
+        runner = runner or self.runner
+        try:
+            arrays = runner.run_path(
+                runner.file.path, self.pairing.feeds(case.inputs), optimization
+            )
+        except RuntimeFailure as failure:
+            return Judged(case, rejected(failure), level, failure=failure)
+        if len(case.expected) != len(self.example.expected):
+            return Judged(
+                case, Differs(rules.WRONG_SHAPE, "gives another number of outputs"), level
+            )
+        expected = self.pairing.expected(case.expected)
+        actual = self.pairing.actual(arrays, expected)
+        if self.kind:
+            return self._judge_lossy(case, expected, actual, level)
+        outcome = self._judge_of(case).compare(actual)
+        if outcome == MATCH and len(self._random) == len(expected):
+            outcome = Inconclusive(rules.RANDOM)
+        if isinstance(outcome, Differs) and self.options.min_snr_db is not None:
+            return self._judge_lossy(case, expected, actual, level)
+        return Judged(case, outcome, level if isinstance(outcome, Differs) else "none")
+
+    def ratios(self, case: Case, actual: Sequence[Tensor]) -> list[loudness.Ratio]:
+        expected = self.pairing.expected(case.expected)
+        names = {at: name for name, at in self.pairing.inputs.items()}
+        for at, value in enumerate(case.inputs):
+            if "mask" in f"{self.reference.input_names[at]} {names.get(at)}".lower():
+                kept = [loudness.without_padding(each, value) for each in expected]
+                if any(new is not old for new, old in zip(kept, expected, strict=True)):
+                    expected, actual = kept, [loudness.without_padding(a, value) for a in actual]
+                    self.caveats += [_PADDING] * (case.probe in ("example", "user"))
+        found = loudness.ratios(list(self.pairing.outputs), expected, actual)
+        return [ratio for at, ratio in enumerate(found) if at not in self._random]
+
+    def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
+        inputs = judged.case.inputs
+        trace, feeds = self.reference.trace(inputs), self.pairing.feeds(inputs)
+        outputs = self.pairing.outputs.items()
+        lineup = LineUp(
+            Stepper(self.runner),
+            trace,
+            {name: (feeds[name], position) for name, position in self.pairing.inputs.items()},
+            {name: trace.outputs[at] for name, at in outputs if at < len(trace.outputs)},
+            slack=EXACT if search else _SLACK_OF_A_RIGHT_FILE,
+            file_runs=judged.failure is None,
+        )
+        return lineup.run(search, self.options.timeout * TIMES_NODE_TIMEOUT, progress)
+
+    def _judge_lossy(
+        self, case: Case, expected: list[Tensor], actual: list[Tensor], level: str
+    ) -> Judged:
+        aligned = align(expected, actual)
+        if isinstance(aligned, Differs):
+            if aligned.rule is rules.WRONG_SHAPE and aligned.output in self._chosen:
+                detail = f"the size of output {aligned.output} follows a choice that rounding moves"
+                return Judged(case, Inconclusive(rules.ILL_CONDITIONED, detail))
+            return Judged(case, aligned, level)
+        if not (ratios := self.ratios(case, actual)):
+            return Judged(case, Inconclusive(rules.RANDOM))
+        names = list(self.pairing.outputs)
+        levels = {ratio: ratio.level(self.limits) for ratio in ratios}
+        for ratio in ratios:
+            # Rounding reorders a detector's near ties, and the ratio then says little.
+            reordered = names.index(ratio.name) in self._chosen and ratio.db > -math.inf
+            is_float = expected[names.index(ratio.name)].is_floating_point()
+            if reordered and is_float and levels[ratio] == "error" and not self.options.min_snr_db:
+                levels[ratio] = "warning"
+        worst = min(ratios, key=lambda r: (levels[r] != "error", levels[r] == "none", r.grade))
+        is_made_up = case.probe not in ("example", "user")
+        # The file was not calibrated for made-up inputs, so only a collapse counts there.
+        if levels[worst] == "none" or (is_made_up and not worst.grade < min(3, self.limits.error)):
+            return Judged(case, MATCH, ratios=ratios)
+        symptom, detail = _noise_in_words(worst, self.limits, levels[worst])
+        outcome = Differs(rules.TOO_NOISY, symptom, detail, output=names.index(worst.name))
+        return Judged(case, outcome, level if levels[worst] == "error" else "warning", ratios)
+
+    def _judge_of(self, case: Case) -> OutputJudge:
+        if self._last is None or self._last[0] is not case:
+            judge = OutputJudge(
+                self.pairing.expected(case.expected),
+                lambda: map(self.pairing.expected, self.reference.noise(case.inputs)),
+                tolerance=self.options.tolerance,
+                skipped=self._random,
+            )
+            self._last = case, judge
+        return self._last[1]
+
+    @cached_property
+    def _random(self) -> set[int]:
+        reached = self.file.downstream(lambda node: op_kinds.is_random(node.proto))
+        return {at for at, name in enumerate(self.pairing.outputs) if name in reached}
+
+    @cached_property
+    def _chosen(self) -> set[int]:
+        choices = ("TopK", "NonMaxSuppression")
+        reached = self.file.downstream(lambda node: node.op_type in choices)
+        return {at for at, name in enumerate(self.pairing.outputs) if name in reached}
+
+    def _paired(self, in_order: bool) -> pairing.Pairing:
+        reference, file, options = self.reference, self.file, self.options
+        orders = pairing.input_orders(
+            file, reference.input_names, reference.example, options.input_map
+        )
+        if in_order:
+            orders = [o for o in orders if list(o.values()) == sorted(o.values())] or orders
+        tried: list[tuple[float, pairing.Pairing]] = []
+        for inputs in orders:
+            arrays: list[Array] | None = None
+            with contextlib.suppress(RuntimeFailure):
+                feeds = pairing.Pairing(file, inputs, {}).feeds(reference.example)
+                arrays = self.runner.run_path(file.path, feeds, "default")
+            sides = reference.output_names, self.example.expected, arrays
+            outputs = pairing.pair_outputs(file, *sides, options.output_map, in_order)
+            tried.append(
+                (self._nearness(pairs := pairing.Pairing(file, inputs, outputs), arrays), pairs)
+            )
+            if tried[-1][0] > (30 if self.kind else 80):
+                break
+        db, best = max(tried, key=lambda each: each[0])
+        # Another order must be clearly right, or the nearest of many wrong ones would be blamed.
+        best = best if db > max(10, tried[0][0] + 10) else tried[0][1]
+        self.caveats += _remarks(best, reference, guessed=best is not tried[0][1])
+        return best
+
+    def _nearness(self, pairs: pairing.Pairing, arrays: list[Array] | None) -> float:
+        if arrays is None:
+            return -math.inf
+        expected = pairs.expected(self.example.expected)
+        found = loudness.ratios(list(pairs.outputs), expected, pairs.actual(arrays, expected))
+        return min((ratio.db for ratio in found), default=-math.inf)
+
+
+def _noise_in_words(ratio: loudness.Ratio, limits: loudness.Limits, level: str) -> tuple[str, str]:
+    if ratio.has_lost_channel and ratio.db >= limits.error:
+        return "loses a channel", (
+            f"{ratio.name}{ratio.channel} is at {ratio.channel_db:.1f} dB, though all of the output"
+            f" is at {ratio.db:.1f} dB"
+        )
+    if ratio.db == -math.inf:
+        return "gives NaN or infinity", f"output {ratio.name} is not finite where it should be"
+    limit = limits.error if level == "error" else limits.warning
+    return "is too noisy", (
+        f"output {ratio.name} has a signal-to-noise ratio of {ratio.db:.1f} dB, under {limit:g}"
+    )
+
+
+def _remarks(pairs: pairing.Pairing, reference: Reference, guessed: bool) -> list[str]:
+    remarks = []
+    if guessed:
+        names = reference.input_names
+        listed = ", ".join(f"{name} = {names[at] or at}" for name, at in pairs.inputs.items())
+        remarks.append(f"The inputs are in another order. By their effect, they are {listed}.")
+    names = reference.output_names
+    positions = list(pairs.outputs.values())
+    if positions != sorted(positions) and not all(names[at] for at in positions):
+        listed = ", ".join(f"{name} = {names[at] or at}" for name, at in pairs.outputs.items())
+        remarks.append(f"The outputs are in another order. By their values, they are {listed}.")
+    if lacking := [name or str(at) for at, name in enumerate(names) if at not in positions]:
+        remarks.append(f"The file lacks these outputs of the reference: {', '.join(lacking)}.")
+    if extra := [value.name for value in pairs.file.outputs if value.name not in pairs.outputs]:
+        remarks.append(f"The reference has nothing to compare with: {', '.join(extra)}.")
+    return remarks

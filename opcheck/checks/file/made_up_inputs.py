@@ -1,0 +1,66 @@
+"""Inputs for a file that comes with none, from what it declares."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+from opcheck.fx import tensors
+from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.file import OnnxFile, declared_shape
+from opcheck.support.errors import InputError
+
+_BATCH_AND_OTHER_SIZES = ((2, 16), (1, 64), (1, 224), (1, 1))
+_MOST_ELEMENTS = 500_000_000
+
+
+def inputs_from_shapes(file: OnnxFile, generator: torch.Generator) -> Iterator[list[torch.Tensor]]:
+    """Candidates: take the first on which the file runs."""
+    for batch, other in _BATCH_AND_OTHER_SIZES:
+        named: dict[str, int] = {}
+        inputs = []
+        for value in file.inputs:
+            declared = declared_shape(value)
+            if declared is None or value.type.tensor_type.elem_type == onnx.TensorProto.STRING:
+                raise InputError(
+                    f"The input {value.name!r} of {file.path} is no tensor of numbers with a"
+                    " declared shape. Give inputs with --inputs, or as args."
+                )
+            shape = []
+            for axis, size in enumerate(declared):
+                free = other if axis else batch
+                known = named.setdefault(size, free) if size and isinstance(size, str) else free
+                shape.append(size if isinstance(size, int) else known)
+            if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
+                raise InputError(f"The input {value.name!r} is too large to make up: {shape}.")
+            inputs.append(_values(file, value, shape, generator))
+        yield inputs
+
+
+def _values(
+    file: OnnxFile, value: onnx.ValueInfoProto, shape: list[int], generator: torch.Generator
+) -> torch.Tensor:
+    numpy_dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    dtype = tensors.from_array(np.zeros(1, numpy_dtype)).dtype
+    if "mask" in value.name.lower():
+        return torch.ones(shape, dtype=dtype)
+    if dtype.is_floating_point:
+        return torch.randn(shape, generator=generator).to(dtype)
+    rows = 256 if dtype == torch.uint8 else _rows_looked_up(file, value.name)
+    if not rows and dtype != torch.bool:
+        return torch.ones(shape, dtype=dtype)
+    return torch.randint(rows or 2, shape, generator=generator).to(dtype)
+
+
+def _rows_looked_up(file: OnnxFile, name: str) -> int:
+    """The length of the shortest table that the value is an index into, or 0."""
+    lengths = []
+    for reader in file.readers.get(name, ()):
+        if reader.op_type in op_kinds.RESHAPES | {"Cast"} and reader.inputs[0] == name:
+            lengths.append(_rows_looked_up(file, reader.outputs[0]))
+        elif reader.op_type.startswith(("Gather", "EmbedLayerNorm")):
+            tables = (file.stored[each].dims for each in reader.inputs if each in file.stored)
+            lengths += (dims[0] for dims in tables if len(dims) > 1)
+    return min(filter(None, lengths), default=0)

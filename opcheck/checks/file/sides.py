@@ -1,0 +1,68 @@
+"""Opening the file, its reference and the workers that they run in."""
+
+import contextlib
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from opcheck.checks.file.module_reference import ModuleReference
+from opcheck.checks.file.onnx_reference import OnnxReference
+from opcheck.checks.file.reference import Reference
+from opcheck.checks.file.request import FileCheck
+from opcheck.config.options import Options
+from opcheck.onnx_graph.file import OnnxFile
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
+from opcheck.runtimes.registry import OPENVINO_FX
+from opcheck.runtimes.worker.client import Worker
+from opcheck.support.errors import InputError
+
+
+class Sides:
+    """Each part is made when it is first needed. The workers end with the block."""
+
+    def __init__(self, request: FileCheck, options: Options) -> None:
+        if options.runtime == OPENVINO_FX:
+            raise InputError(f"The runtime {OPENVINO_FX} takes no ONNX file. Use openvino.")
+        self.request, self.options = request, options
+        self._cleanup = contextlib.ExitStack()
+        self.worker = self._cleanup.enter_context(Worker(options.runtime, options.runtime_settings))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def runner(self, file: OnnxFile) -> PieceRunner:
+        return PieceRunner(file, self.worker, self.options.timeout * TIMES_NODE_TIMEOUT)
+
+    def plain(self, file: OnnxFile) -> PieceRunner:
+        """In ONNX Runtime on the CPU, and in a worker of its own, which keeps its own session."""
+        return PieceRunner(file, self._plain_worker, self.options.timeout * TIMES_NODE_TIMEOUT)
+
+    @cached_property
+    def file(self) -> OnnxFile:
+        return OnnxFile(self.request.path)
+
+    @cached_property
+    def reference(self) -> Reference:
+        request, options = self.request, self.options
+        if not isinstance(request.reference, Path):
+            arguments = request.args, request.kwargs
+            return ModuleReference(request.reference, *arguments, options, request.traced)
+        given = request.kwargs or request.args
+        if given is None or (isinstance(given, tuple | list | dict) and not given):
+            given = next(iter(options.inputs), None)
+        file = self.file if request.is_against_itself else OnnxFile(request.reference)
+        return self.onnx_reference(file, given)
+
+    def onnx_reference(self, file: OnnxFile, given: object) -> OnnxReference:
+        most_bytes = self.options.memory_limit_gb * 1e9
+        return OnnxReference(self.plain(file), given, self.options.seed, most_bytes)
+
+    @cached_property
+    def _plain_worker(self) -> Worker:
+        settings = self.options.runtime_settings
+        library = {key: settings[key] for key in settings.keys() & {"custom_ops_library"}}
+        return self._cleanup.enter_context(Worker("onnxruntime", library))
