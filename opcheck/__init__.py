@@ -6,6 +6,7 @@ The names in ``__all__`` are the public API. Submodules are private.
 from opcheck.api.blobs import CompileError, compile_openvino
 from opcheck.api.checking import check, export
 from opcheck.api.drawing import draw
+from opcheck.api.fixing import fix
 from opcheck.api.legacy import ExportOptions, dynamo_export
 from opcheck.api.watching import watch
 from opcheck.config.options import Options
@@ -28,5 +29,6 @@ __all__ = [
     "draw",
     "dynamo_export",
     "export",
+    "fix",
     "watch",
 ]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.api import listeners
+from opcheck.api import fix_session, listeners
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
@@ -83,7 +83,7 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
     from opcheck.isolation.helper import NotPortable
     from opcheck.reporting.progress_bar import progress_bar
 
-    target = _completed(_usable(target))
+    target = completed(usable(target))
     with listeners.checking(), progress_bar() as progress:
         try:
             with contextlib.suppress(NotPortable):
@@ -134,7 +134,7 @@ def checked_export(
     from opcheck.reporting.progress_bar import progress_bar
 
     require_apart([options.log], models=[settings.get("f")])
-    target = _completed(Target(model, args, settings))
+    target = completed(Target(model, args, settings))
     export = functools.partial(run_export, model, args, **settings)
     with listeners.checking():
         if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
@@ -146,6 +146,8 @@ def checked_export(
             outcome, record = export(), RunRecord(str(target.name), options, target.origin)
             record.bypass_model(Inconclusive(rules.TORCHSCRIPT))
             report = record.report()
+    if options.fix:
+        outcome, report = fix_session.mend_export(target, options, own, outcome, report)
     report = suppressed(report, own)
     for listener in listeners.listeners:
         listener(report)
@@ -189,7 +191,7 @@ def require_good_input(report: Report) -> Report:
     return report
 
 
-def _completed(target: Target) -> Target:
+def completed(target: Target) -> Target:
     """With its name and its origin, which may be a line of the caller's."""
     from opcheck.fx.source import origin_of
 
@@ -200,7 +202,7 @@ def _completed(target: Target) -> Target:
     return replace(target, name=target.name or name, origin=origin_of(model, target.origin))
 
 
-def _usable(target: Target) -> Target:
+def usable(target: Target) -> Target:
     import torch
 
     from opcheck.fx import tensors

@@ -8,20 +8,23 @@ import torch
 from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
+from opcheck.batch.sweep import mending
 from opcheck.batch.sweep.samples import Sample, samples_of
 from opcheck.checks.nodes.program import check_program
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.exporter.steps import Exporter
+from opcheck.fixes.builds import Blocked, Builder
+from opcheck.fixes.plan import Plan
 from opcheck.fx import source, tensors
-from opcheck.fx.program import Program
 from opcheck.isolation.quiet import quiet
 from opcheck.report import Report
 from opcheck.results import messages
 from opcheck.results.records import Result, Sweep
 from opcheck.routes.dynamo import OnnxLowering
 from opcheck.routes.route import ExportFailure
+from opcheck.routes.subject import Subject
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause
 
@@ -79,14 +82,16 @@ def _check(samples: Sequence[Sample], runner: NodeRunner, record: RunRecord) -> 
     if not samples:
         return
     inputs = [[t.detach().clone() for t in tensors.tensors_in((s.args, s.kwargs))] for s in samples]
-    stage = "capture"
+    builder = Builder(Subject(_Batch(map(SampleModule, samples)), (inputs,), runner.exporter))
     try:
-        captured = runner.exporter.capture(_Batch(map(SampleModule, samples)), (inputs,))
-        stage = "decomposition"
-        program = Program(runner.exporter.decompose(captured))
-    except Exception as error:
+        program = builder.program(Plan())
+    except Blocked as blocked:
         if len(samples) == 1:
-            yield _raised(samples[0], stage, error)
+            result = _raised(samples[0], blocked.stage, blocked.error)
+            done = (
+                mending.past_error(builder, blocked, runner, record) if runner.options.fix else ""
+            )
+            yield mending.as_mended(result, done)
         else:
             size = 1 if len(samples) <= _MOST_TRIED_ONE_BY_ONE else (len(samples) + 1) // 2
             for start in range(0, len(samples), size):
@@ -94,10 +99,12 @@ def _check(samples: Sequence[Sample], runner: NodeRunner, record: RunRecord) -> 
         return
 
     verdicts = check_program(program, list(itertools.chain(*inputs)), runner, record)
+    cures = mending.cures(builder, verdicts, record) if runner.options.fix else {}
     for site in program.sites:
         position = source.module_of(site.node).partition(".")[0]
         sample = samples[int(position or 0)].name
         result = verdicts.result(site, name=f"{sample}/{site.name}")
+        result = mending.as_mended(result, cures.get(site, ""))
         yield replace(result, sample=sample, module="", location=None, stack=())
 
 

@@ -8,6 +8,7 @@ import typer
 from opcheck.api import checking as api
 from opcheck.api import targets
 from opcheck.cli.delivery import Delivery
+from opcheck.cli.fix_command import with_fix_command
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import OutputFlags
@@ -41,4 +42,5 @@ def check(
         each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
 
     report = api.require_good_input(api.check_target(loaded, *each_runtime))
+    report = with_fix_command(report, [target, *(["--inputs", inputs] if inputs else [])], checking)
     raise typer.Exit(delivery.finish(report, api.default_log(report.runs[0].model), partial=True))

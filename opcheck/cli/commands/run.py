@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,7 @@ def run(
     checking: CheckFlags,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")] = None,
     is_module: Annotated[bool, flag("SCRIPT is a module's name, as in python -m.", "-m")] = False,
+    fix: Annotated[bool, flag("Mend each export that is wrong.", "--fix")] = False,
 ) -> None:
     """Run a script, and check every torch.onnx.export that it makes.
 
@@ -37,7 +39,7 @@ def run(
     """
     name = script if is_module else Path(script).stem
     delivery = Delivery(outputs, regression, api.default_log(name), reads=[script])
-    options, *more = checking.options(delivery.options)
+    options, *more = checking.options(replace(delivery.options, fix=fix or delivery.options.fix))
     if more:
         raise InputError("opcheck run takes one --runtime. Use opcheck check for several.")
     if not is_module and not Path(script).is_file():

@@ -34,13 +34,14 @@ def sweep(
     samples: Annotated[
         int, flag("The most samples of each operator (default 12).", metavar="N")
     ] = 12,
+    fix: Annotated[bool, flag("Show which failing nodes opcheck fix mends.", "--fix")] = False,
 ) -> None:
     """Check PyTorch's own operator samples. No model is needed."""
     if samples < 1:
         raise InputError(f"--samples must be 1 or more, not {samples}.")
     log = outputs.output or api.default_log(running.default_name("sweep"))
     delivery = Delivery(outputs, regression, log)
-    each_runtime = checking.options(replace(delivery.options, probes=("example",)))
+    each_runtime = checking.options(replace(delivery.options, probes=("example",), fix=fix))
     if any(options.runtime == OPENVINO_FX for options in each_runtime):
         raise InputError(f"The sweep checks translations to ONNX, and {OPENVINO_FX} has none.")
 

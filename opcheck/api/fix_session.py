@@ -1,0 +1,158 @@
+"""The side of ``fix`` in the user's process: it starts the search, and delivers its file."""
+
+import io
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from opcheck.api import listeners, traced
+from opcheck.api.targets import Target
+from opcheck.baselines.known_failures import suppressed
+from opcheck.config import project
+from opcheck.config.options import Options
+from opcheck.fixes import install
+from opcheck.report import Report
+from opcheck.results.mending import Mending
+from opcheck.runtimes import registry
+from opcheck.support.clashes import require_apart
+from opcheck.support.errors import InputError
+from opcheck.support.files import require_writable
+
+Outcome = tuple[Report, Path | None]
+"""The report on the best file that was reached, and that file in a scratch folder."""
+
+
+def mend_export(
+    target: Target, options: Options, own: project.Settings, outcome: Any, report: Report
+) -> tuple[Any, Report]:
+    """After a checked export: its outcome and its report, or those of the mended export."""
+    import onnx_ir as ir
+    import torch
+
+    if report.status == 2 or not any(result.verdict == "fail" for result in report.results):
+        return outcome, report
+    f = target.export_kwargs.get("f")
+    try:
+        if not isinstance(f, str | os.PathLike | io.BytesIO | None):
+            raise InputError("it went to an open file, which cannot be written again.")
+        destination = destination_of(f, None) if isinstance(f, str | os.PathLike) else None
+        with install.scratch_beside(destination) as scratch:
+            name = destination.name if destination else "model.onnx"
+            after, file = mended(target, options, scratch / name)
+            if file and suppressed(after, own).ok:
+                model = ir.external_data.load_to_model(ir.load(file))
+                if isinstance(f, io.BytesIO):
+                    f.seek(0)
+                    f.truncate(f.write(ir.to_proto(model).SerializeToString()))
+                program = torch.onnx.ONNXProgram(model, getattr(outcome, "exported_program", None))
+                outcome = traced.TracedExport() if traced.is_traced(target) else program
+            elif not (file and destination and options.keep_partial_fix):
+                # The script's own export stands, so the report has to be about that one.
+                return outcome, _with_mending(report, _without_changes(after))
+            if destination:
+                return outcome, delivered(after, file, Path(str(f)), options, own)
+            return outcome, _with_mending(after, written=True)
+    except InputError as error:
+        warnings.warn(f"opcheck cannot mend this export: {error}", stacklevel=4)
+        return outcome, report
+
+
+def mended(target: Target, options: Options, file: Path) -> Outcome:
+    """Writes only under the file's folder, and in that only files of its name."""
+    from opcheck.api import fixing_traced
+
+    _require_mendable(target, options)
+    options = with_example(options)
+    if traced.is_traced(target):
+        return fixing_traced.mended(target, options, file, _searched)
+    return _searched(target, options, file)
+
+
+def _searched(target: Target, options: Options, file: Path) -> Outcome:
+    from opcheck.api.session import own_error_report
+    from opcheck.isolation.apart import run_apart
+    from opcheck.isolation.helper import NotPortable
+    from opcheck.reporting.progress_bar import progress_bar
+
+    portable = replace(target, export_kwargs={**target.export_kwargs, "f": None})
+    with listeners.checking(), progress_bar() as progress:
+        try:
+            from opcheck.api.mender import mend
+
+            outcome: Outcome = run_apart(mend, portable, options, file, progress=progress)
+            return outcome
+        except NotPortable as error:
+            raise InputError(
+                f"Without fork, fix needs a model that can be pickled: {error}"
+            ) from None
+        except InputError:
+            raise
+        except Exception as error:
+            return own_error_report(target, [options], error), None
+
+
+def with_example(options: Options) -> Options:
+    """A file counts as right only if it has run."""
+    return replace(options, probes=tuple(dict.fromkeys(["example", *options.probes])))
+
+
+def delivered(
+    report: Report, file: Path | None, f: Path, options: Options, own: project.Settings
+) -> Report:
+    is_right = suppressed(report, own).ok
+    if file is None or not (is_right or options.keep_partial_fix):
+        return _with_mending(report, file=str(f))
+    f = f if is_right else install.free_name(f)
+    install.install(file, Path(os.path.realpath(f)))
+    return _with_mending(report, file=str(f), written=True)
+
+
+def _with_mending(
+    report: Report, mending: Mending | None = None, file: str = "", written: bool = False
+) -> Report:
+    [run] = report.runs
+    mending = structs.replace(mending or run.mending or Mending(), written=written)
+    return Report((structs.replace(run, mending=mending, file=file),), report.attachments)
+
+
+def _without_changes(report: Report) -> Mending:
+    mending = report.runs[0].mending or Mending()
+    return Mending(unmended=mending.unmended, timed_out=mending.timed_out)
+
+
+def destination_of(f: Any, source: Any) -> Path:
+    import onnx
+
+    for name, path in (("f", f), ("source", "" if source is None else source)):
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"{name} must be the path of an ONNX file, not {type(path).__name__}.")
+    destination = Path(os.path.realpath(f))
+    require_writable(destination)
+    require_apart(models=[f], inputs=[source])
+    form = onnx.serialization.registry.get_format_from_file_extension(destination.suffix)
+    if form not in (None, "protobuf") or destination.suffix in (".py", ".pt2"):
+        raise InputError(f"Cannot write {f}: fix writes a binary ONNX file. Name it *.onnx.")
+    if destination.exists() and not destination.is_file():
+        raise InputError(f"Cannot write {f}: it is not a regular file.")
+    return destination
+
+
+def _require_mendable(target: Target, options: Options) -> None:
+    import torch
+
+    from opcheck.fx import tensors
+
+    registry.require_known(options.runtime)
+    if options.runtime == registry.OPENVINO_FX:
+        raise InputError(f"fix writes an ONNX file, and {registry.OPENVINO_FX} reads none.")
+    if not isinstance(target.model, torch.nn.Module | torch.export.ExportedProgram):
+        kind = type(target.model).__name__
+        raise InputError(f"fix exports a torch.nn.Module or an ExportedProgram, not {kind}.")
+    if not tensors.has_data([*target.model.parameters(), *target.model.buffers(), target.args]):
+        raise InputError("fix has to run the file, so it needs real weights and real inputs.")
+    if not target.export_kwargs.get("export_params", True):
+        raise InputError("fix has to run the file, so it needs export_params=True.")

@@ -1,0 +1,80 @@
+"""A wrong TorchScript export is mended by the other exporter, with the same inputs and outputs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from msgspec import structs
+
+from opcheck.api import comparing, traced
+from opcheck.api.targets import Target
+from opcheck.checks.file.request import FileCheck
+from opcheck.config.options import Options
+from opcheck.fixes import changes, interface
+from opcheck.fixes.timing import size_of
+from opcheck.report import Report
+from opcheck.results import rules
+from opcheck.results.mending import Attempt, Change, Mending
+
+Outcome = tuple[Report, Path | None]
+
+_DONE = "exported with dynamo=True, in place of TorchScript"
+_SNIPPET = "torch.onnx.export(..., dynamo=True)"
+
+
+def mended(
+    target: Target, options: Options, file: Path, mend: Callable[[Target, Options, Path], Outcome]
+) -> Outcome:
+    """``mend`` does the work for an export with ``dynamo=True``."""
+    settings, first = dict(target.export_kwargs), file.parent / "traced" / file.name
+    first.parent.mkdir()
+    before = traced.check_traced(replace(target, export_kwargs={**settings, "f": first}), options)
+    old = first if first.is_file() else None
+    fails = [result for result in before.results if result.verdict == "fail"]
+    size = old and size_of(old)
+    if not fails:
+        return _with(before, Mending(bytes_after=size)), old
+
+    place, tried = fails[0].location, Mending()
+    if not isinstance(target.model, torch.jit.ScriptModule):
+        opset = interface.opset_of(old) if old else settings.get("opset_version")
+        settings |= {"dynamo": True, "opset_version": opset, "external_data": False}
+        after, new = mend(replace(target, export_kwargs=settings), options, file)
+        tried = after.runs[0].mending or tried
+        if new and after.ok and not _misses_the_opset(after):
+            if old:
+                after, new = _with_the_same_interface(target, options, new, old)
+            if new and after.ok:
+                change = Change(
+                    op=changes.WHOLE_MODEL, done=_DONE, location=place, snippet=_SNIPPET
+                )
+                facts = {"bytes_before": size, "seconds_before": None, "bytes_after": size_of(new)}
+                done = (change, *tried.changes)
+                return _with(after, structs.replace(tried, changes=done, **facts)), new
+    attempt = Attempt(op=changes.WHOLE_MODEL, location=place, tried=(_DONE,))
+    unmended = (attempt, *tried.unmended)
+    return _with(
+        before, Mending(unmended=unmended, timed_out=tried.timed_out, bytes_after=size)
+    ), old
+
+
+def _with_the_same_interface(target: Target, options: Options, new: Path, old: Path) -> Outcome:
+    """That is another file, so it gets a check of its own."""
+    final, settings = old.parent.with_name("conformed") / old.name, target.export_kwargs
+    if not interface.conform(new, old, final, settings.get("dynamic_axes") or {}):
+        return Report(()), None
+    arguments = target.args, settings.get("kwargs")
+    request = FileCheck(target.model, *arguments, final, str(target.name), target.origin, True)
+    return comparing.compare_file(request, options), final
+
+
+def _misses_the_opset(report: Report) -> bool:
+    findings = (finding for result in report.results for finding in result.findings)
+    return any(finding.rule_id == rules.OPSET_NOT_REACHED.id for finding in findings)
+
+
+def _with(report: Report, mending: Mending) -> Report:
+    [run] = report.runs
+    results = tuple(changes.marked(result, mending.changes) for result in run.results)
+    return Report((structs.replace(run, results=results, mending=mending),), report.attachments)

@@ -1,0 +1,59 @@
+"""``opcheck fix``"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcheck.api import checking as api
+from opcheck.api import fixing, targets
+from opcheck.cli.commands.check import TargetArgument
+from opcheck.cli.delivery import Delivery
+from opcheck.cli.flags.checking import CheckFlags, InputsFlag
+from opcheck.cli.flags.groups import flag
+from opcheck.cli.flags.outputs import ViewFlags
+from opcheck.cli.flags.review import RegressionFlags
+from opcheck.support.errors import InputError
+
+
+def fix(
+    target: TargetArgument,
+    output: Annotated[Path, flag("The file to write.", "-o", "--output", metavar="FIXED.onnx")],
+    views: ViewFlags,
+    checking: CheckFlags,
+    regression: RegressionFlags,
+    source: Annotated[
+        Path | None, flag("Mend this file instead of exporting.", "--from", metavar="FILE.onnx")
+    ] = None,
+    log: Annotated[
+        Path | None, flag("The log (default reports/<name>.sarif).", "--log", metavar="LOG.sarif")
+    ] = None,
+    inputs: InputsFlag = None,
+    fix_timeout: Annotated[
+        float | None, flag("Time limit for the search (default 600).", metavar="SECONDS")
+    ] = None,
+    keep_partial: Annotated[
+        bool, flag("Write a partly mended file too, but never over another.", "--keep-partial")
+    ] = False,
+) -> None:
+    """Write an ONNX file that is right, and say what had to be changed."""
+    log = log or api.default_log(output.stem)
+    delivery = Delivery(views, regression, log, reads=[target, inputs, source], models=[output])
+    options, *more = checking.options(delivery.options)
+    if more:
+        raise InputError("opcheck fix takes one --runtime, since it writes one file.")
+    options = replace(
+        options,
+        fix_timeout=options.fix_timeout if fix_timeout is None else fix_timeout,
+        keep_partial_fix=options.keep_partial_fix or keep_partial,
+    )
+    loaded = targets.load(target)
+    if inputs:
+        options = replace(options, inputs=targets.input_sets(inputs))
+
+    report = fixing.fix_target(loaded, output, options, delivery.settings, source)
+    status = delivery.finish(report, partial=True)
+    # A baseline may excuse a fail, but status 0 promises a file.
+    is_written = all(run.mending and run.mending.written for run in report.runs)
+    raise typer.Exit(status or (0 if is_written else report.status))

@@ -1,0 +1,46 @@
+"""The ``opcheck fix`` command that a failed check ends with."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from opcheck.cli.flags.checking import CheckFlags
+from opcheck.report import Report
+from opcheck.results import rules
+from opcheck.results.records import Run
+from opcheck.runtimes.registry import OPENVINO_FX
+
+
+def with_fix_command(report: Report, arguments: Sequence[str], flags: CheckFlags) -> Report:
+    """``arguments`` name the model and its inputs. The flags are repeated as they were given."""
+
+    def command(run: Run) -> str:
+        own = dataclasses.replace(flags, runtime=flags.runtime and [run.runtime])
+        options = [o for o in flags.runtime_option or () if _is_for(o, run.runtime)]
+        words = _as_words(dataclasses.replace(own, runtime_option=options))
+        return shlex.join(["opcheck", "fix", *arguments, "-o", "fixed.onnx", *words])
+
+    runs = (
+        replace(run, fix_command=command(run)) if _may_help(run) else run for run in report.runs
+    )
+    return Report(tuple(runs), report.attachments)
+
+
+def _may_help(run: Run) -> bool:
+    has_weights = all(result.rule_id != rules.NO_WEIGHTS.id for result in run.results)
+    fails = any(result.verdict == "fail" for result in run.results)
+    return fails and has_weights and run.runtime != OPENVINO_FX
+
+
+def _is_for(option: str, runtime: str) -> bool:
+    return option.partition("=")[0].rpartition(":")[0] in ("", runtime)
+
+
+def _as_words(flags: CheckFlags) -> Iterator[str]:
+    for name, given in vars(flags).items():
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None and value is not False:
+                yield f"--{name.replace('_', '-')}"
+                yield from [] if value is True else [str(value)]
