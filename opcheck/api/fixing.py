@@ -44,8 +44,8 @@ def fix_target(
         if source is None:
             if isinstance(target.model, str | os.PathLike):
                 raise InputError(
-                    f"{target.model} is only the reference. Name the file to mend: --from FILE.onnx,"
-                    " or source= in Python."
+                    f"{target.model} is only the reference. Name the file to mend with"
+                    " --from FILE.onnx, or source= in Python."
                 )
             target = replace(target, export_kwargs={**target.export_kwargs, "f": f})
             target = checking.completed(checking.usable(target))

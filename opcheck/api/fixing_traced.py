@@ -47,7 +47,10 @@ def mended(
                 after, new = _with_the_same_interface(target, options, new, old)
             if new and after.ok:
                 change = Change(
-                    op=changes.WHOLE_MODEL, done=_DONE, location=place, snippet=_SNIPPET
+                    op=changes.WHOLE_MODEL,
+                    done=changes.sentence_case(_DONE),
+                    location=place,
+                    snippet=_SNIPPET,
                 )
                 facts = {"bytes_before": size, "seconds_before": None, "bytes_after": size_of(new)}
                 done = (change, *tried.changes)

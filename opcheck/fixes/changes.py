@@ -37,7 +37,7 @@ def node_changes(plan: Plan, program: Program, origins: Mapping[str | None, Site
 def model_changes(before: Plan, after: Plan, place: Location | None, added: int) -> list[Change]:
     """Of a step that mended the whole model, and made its file so many nodes longer."""
     changes = [
-        Change(op=WHOLE_MODEL, done=done, location=place, snippet=snippet)
+        Change(op=WHOLE_MODEL, done=sentence_case(done), location=place, snippet=snippet)
         for done, snippet in _differences(before, after)
     ]
     return [replace(change, added_nodes=added) for change in changes[:1]] + changes[1:]
@@ -59,6 +59,10 @@ def marked(result: Result, changes: Sequence[Change]) -> Result:
     )
 
 
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Change | None:
     origin = origins.get(kept_calls.origin_of(site.node))
     cure, op, added, snippet = plan.cures.get(site.call.signature), site.call.op, 0, ""
@@ -75,7 +79,7 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
         return None
     return Change(
         op=op,
-        done=done,
+        done=sentence_case(done),
         nodes=(site.name,),
         module=source.module_of(site.node),
         location=source.location_of(site.node),

@@ -9,9 +9,11 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from opcheck.fx import tensors
-from opcheck.fx.call import Call, Slot, is_assertion, op_name
+from opcheck.fx.call import Call, Slot, op_name
+from opcheck.fx.graph import Graph
 
-_MOST_LINES = 60
+_MOST_LINES = 40
+_WHERE_TENSORS_GO = ("device", "layout", "pin_memory")
 _MOST_NUMBERS = 64
 
 
@@ -60,7 +62,9 @@ def _body(captured: torch.export.ExportedProgram, parameters: list[str]) -> Iter
             return f'float("{value}")'
         return f'"{value}"' if isinstance(value, torch.device) else repr(value)
 
-    for node in captured.graph.nodes:
+    graph = Graph(captured.graph_module)
+    read = graph.upstream(graph.nodes[-1:])
+    for node in graph.nodes:
         names[node] = f"{node.name}_" if node.name in parameters else node.name
         if node.op == "placeholder" and specs[node.name].kind == InputKind.USER_INPUT:
             names[node] = next(given)
@@ -75,7 +79,8 @@ def _body(captured: torch.export.ExportedProgram, parameters: list[str]) -> Iter
             raise _NotPrintable
         elif (name := op_name(node.target)).startswith(("aten.lift_fresh", "aten.detach")):
             names[node] = names[node.args[0]]
-        elif not is_assertion(name):
+        elif node in read or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
             prefix = "torch.ops." if isinstance(node.target, torch._ops.OpOverload) else ""
-            arguments = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in node.kwargs.items())]
+            keywords = {k: v for k, v in node.kwargs.items() if k not in _WHERE_TENSORS_GO}
+            arguments = [*map(text, node.args), *(f"{k}={text(v)}" for k, v in keywords.items())]
             yield f"{names[node]} = {prefix}{name}({', '.join(arguments)})"

@@ -15,11 +15,12 @@ from opcheck.fixes.means import (
     nans,
     ranks,
     scalars,
+    scalings,
     special_values,
 )
 
 TIERS = (
-    (constants.propose, scalars.propose, arguments.propose, ranks.propose),
+    (constants.propose, scalars.propose, arguments.propose, ranks.propose, scalings.propose),
     (formulated.propose, decompositions.propose, dtypes.propose_exact),
     (empty_inputs.propose, nans.propose, special_values.propose, gathers.propose),
     (matrices.propose, dtypes.propose_narrower),
