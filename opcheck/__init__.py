@@ -5,6 +5,7 @@ The names in ``__all__`` are the public API. Submodules are private.
 
 from opcheck.api.blobs import CompileError, compile_openvino
 from opcheck.api.checking import check, export
+from opcheck.api.comparing import compare
 from opcheck.api.drawing import draw
 from opcheck.api.fixing import fix
 from opcheck.api.legacy import ExportOptions, dynamo_export
@@ -25,6 +26,7 @@ __all__ = [
     "Run",
     "__version__",
     "check",
+    "compare",
     "compile_openvino",
     "draw",
     "dynamo_export",

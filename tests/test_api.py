@@ -135,14 +135,6 @@ def test_an_unwritable_log_does_not_break_the_export():
     assert Path("net.onnx").exists()
 
 
-def test_a_torchscript_export_goes_ahead_unchecked():
-    with pytest.warns(UserWarning, match="TorchScript"):
-        opcheck.export(Mlp().eval(), (randn(2, 8),), "old.onnx", dynamo=False, op_level_debug=True)
-
-    assert Path("old.onnx").exists()
-    assert opcheck.Report.load("reports/old.sarif").status == 4
-
-
 def test_check_blames_exactly_the_planted_nodes_at_their_line_and_writes_nothing():
     report = check(Mlp(3), randn(2, 8), table=WRONG_GELU)
 

@@ -67,14 +67,6 @@ def test_an_export_that_raises_still_does_and_is_logged():
     assert fails(Report.load("one.sarif"))[0].called == "cumprod"
 
 
-def test_a_torchscript_export_goes_ahead_unchecked(capsys):
-    with opcheck.watch() as watched, pytest.warns(UserWarning, match="does not check"):
-        torch.onnx.export(Mlp().eval(), (randn(2, 8),), "old.onnx", dynamo=False)
-    assert onnx.load("old.onnx").graph.node
-    assert watched.report.status == 4
-    assert "A TorchScript export is not checked" in capsys.readouterr().err
-
-
 def test_run_checks_a_script_as_python_would_run_it():
     Path("tools").mkdir()
     Path("tools/export.py").write_text(SCRIPT)

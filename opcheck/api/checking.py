@@ -11,13 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.api import fix_session, listeners
+from opcheck.api import comparing, fix_session, listeners, traced
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
-from opcheck.config.options import Options
+from opcheck.config.options import Options, require_options
 from opcheck.report import Report
-from opcheck.results import rules
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.support.clashes import require_apart
 from opcheck.support.errors import InputError, unknown
@@ -52,7 +51,7 @@ def export(
     publish(report, Path(options.log or default_log(report.runs[0].model)))
     if isinstance(outcome, Exception):
         raise outcome
-    return outcome
+    return _with_diagnostics(traced.TracedExport(), report) if outcome is None else outcome
 
 
 def check(
@@ -65,6 +64,7 @@ def check(
 ) -> Report:
     """Export a module or an ``ExportedProgram``, or take an ``ONNXProgram``, and check it.
 
+    Given the path of an ONNX file, it holds the runtime against plain ONNX Runtime on that file.
     A failed export is a result, not an exception. Nothing is written until ``Report.save``.
     """
     target = Target(model, args, {"kwargs": kwargs, **export_kwargs})
@@ -83,7 +83,11 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
     from opcheck.isolation.helper import NotPortable
     from opcheck.reporting.progress_bar import progress_bar
 
+    if isinstance(target.model, str | os.PathLike):
+        return comparing.compare_target(target, target.model, *each_runtime)
     target = completed(usable(target))
+    if traced.is_traced(target):
+        return traced.check_traced(target, *each_runtime)
     with listeners.checking(), progress_bar() as progress:
         try:
             with contextlib.suppress(NotPortable):
@@ -126,31 +130,25 @@ def checked_export(
     own: project.Settings,
 ) -> tuple[Any, Report]:
     """What the export returned or raised, with ``diagnostics`` on it, and the report."""
-    import torch
-
     from opcheck.api.session import export_and_check
-    from opcheck.checks.record import RunRecord
-    from opcheck.judge.outcome import Inconclusive
     from opcheck.reporting.progress_bar import progress_bar
 
     require_apart([options.log], models=[settings.get("f")])
     target = completed(Target(model, args, settings))
     export = functools.partial(run_export, model, args, **settings)
     with listeners.checking():
-        if settings.get("dynamo", True) or isinstance(model, torch.export.ExportedProgram):
+        if traced.is_traced(target):
+            outcome, report = traced.export_and_compare(target, options, export)
+        else:
             with progress_bar() as progress:
                 outcome, report = export_and_check(target, [options], export, progress)
-        else:
-            text = "opcheck does not check a TorchScript export (dynamo=False). Use dynamo=True."
-            warnings.warn(text, stacklevel=3)
-            outcome, record = export(), RunRecord(str(target.name), options, target.origin)
-            record.bypass_model(Inconclusive(rules.TORCHSCRIPT))
-            report = record.report()
     if options.fix:
         outcome, report = fix_session.mend_export(target, options, own, outcome, report)
     report = suppressed(report, own)
     for listener in listeners.listeners:
         listener(report)
+    for follower in listeners.followers:
+        follower(target, report)
     return _with_diagnostics(outcome, report), report
 
 
@@ -176,12 +174,6 @@ def require_flag(flag: object) -> bool | Options:
     if not isinstance(flag, bool | Options):
         raise InputError(f"op_level_debug must be a bool or an Options, not {flag!r}.")
     return flag
-
-
-def require_options(options: object) -> Options | None:
-    if not isinstance(options, Options | None):
-        raise InputError(f"options must be an opcheck.Options, not {type(options).__name__}.")
-    return options
 
 
 def require_good_input(report: Report) -> Report:
@@ -236,11 +228,13 @@ def _require_usable(model: Any, args: Any, settings: dict[str, Any]) -> None:
     import torch
 
     kinds = (torch.nn.Module, torch.export.ExportedProgram, torch.onnx.ONNXProgram)
-    if not isinstance(model, kinds) or isinstance(model, torch.jit.ScriptModule):
+    if not isinstance(model, kinds):
         raise InputError(
-            "The model must be a torch.nn.Module (not TorchScript), an ExportedProgram or an"
-            f" ONNXProgram, not {type(model).__name__}."
+            "The model must be a torch.nn.Module, an ExportedProgram or an ONNXProgram, not"
+            f" {type(model).__name__}."
         )
+    if isinstance(model, torch.jit.ScriptModule) and settings.get("dynamo", True):
+        raise InputError("A TorchScript module can be exported only with dynamo=False.")
     if isinstance(model, torch.onnx.ONNXProgram) and model.exported_program is None:
         raise InputError("This ONNXProgram has no exported_program to compare with.")
     if not isinstance(args, tuple | torch.Tensor):
@@ -248,5 +242,3 @@ def _require_usable(model: Any, args: Any, settings: dict[str, Any]) -> None:
     known = inspect.signature(torch.onnx.export).parameters.keys() - {"model", "args"}
     for key in settings.keys() - known:
         raise unknown("export argument", key, known)
-    if not settings.get("dynamo", True):
-        raise InputError("opcheck cannot check a TorchScript export: leave out dynamo=False.")

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from msgspec import structs
+
 from opcheck.api import leftovers, listeners, watching
 from opcheck.api.leftovers import Exported
 from opcheck.api.startup import sitecustomize as startup
@@ -66,6 +68,10 @@ class Follower:
                     f"{path} was not checked: its inputs or outputs are not those of any export."
                 )
 
+    def with_caveats(self, report: Report) -> Report:
+        last = [structs.replace(r, caveats=(*r.caveats, *self.caveats)) for r in report.runs[-1:]]
+        return Report((*report.runs[:-1], *last), report.attachments)
+
     def _listed(self, name: str) -> list[Path]:
         file = self._spool / name
         entries = file.read_bytes().split(b"\0") if file.exists() else []
@@ -81,10 +87,12 @@ def followed(options: Options, settings: project.Settings) -> Iterator[Follower]
         Path(folder, _SETTINGS).write_bytes(pickle.dumps((options, settings)))
         path = [os.path.dirname(startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {startup.SPOOL: folder, "PYTHONPATH": os.pathsep.join(path)}
+        listeners.followers.append(follower.note)
         try:
             with mock.patch.dict(os.environ, variables):
                 yield follower
         finally:
+            listeners.followers.remove(follower.note)
             for exported in follower.exports:
                 exported.release()
 

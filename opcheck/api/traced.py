@@ -15,6 +15,7 @@ from opcheck.api.targets import Target
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.report import Report, joined
+from opcheck.runtimes import registry
 
 
 class TracedExport:
@@ -43,6 +44,7 @@ def export_and_compare(
     """What the user's own export returned or raised, and the report."""
     from opcheck.isolation.apart import exporting
 
+    registry.require_known(options.runtime)
     try:
         with exporting:
             outcome = export()

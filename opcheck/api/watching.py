@@ -29,7 +29,7 @@ class Watch:
         """One run for each export so far."""
         return joined(self._reports)
 
-    def _add(self, report: Report) -> None:
+    def add(self, report: Report) -> None:
         # Runs are told apart by name, in a baseline too.
         [run] = report.runs
         taken = {each.model for each in self.report.runs}
@@ -68,7 +68,7 @@ def intercepted(options: Options, settings: project.Settings) -> Iterator[Watch]
 
     original, watched, active = torch.onnx.export, Watch(), True
     export = checking_export(original, options, settings, lambda: active)
-    listeners.listeners.append(watched._add)
+    listeners.listeners.append(watched.add)
     _rebind(original, export)
     try:
         yield watched
@@ -76,7 +76,7 @@ def intercepted(options: Options, settings: project.Settings) -> Iterator[Watch]
         # A reference that was stored somewhere else now leads straight to torch.
         active = False
         _rebind(export, original)
-        listeners.listeners.remove(watched._add)
+        listeners.listeners.remove(watched.add)
 
 
 def checking_export(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from opcheck.cli.commands import check, compile, diff, fix, merge, run, show, suite, sweep
+from opcheck.cli.commands import check, compare, compile, diff, fix, merge, run, show, suite, sweep
 from opcheck.cli.flags.groups import with_flag_groups
 from opcheck.support import debug
 from opcheck.support.errors import InputError
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 _COMMANDS = (
     check.check,
+    compare.compare,
     fix.fix,
     show.show,
     diff.diff,

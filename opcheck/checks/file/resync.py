@@ -96,6 +96,8 @@ class Resync:
             root
             for root in near
             if root not in walk.claimed and is_float(root.value) == is_float(real)
+            # Not an op's by-product, such as a norm's statistics.
+            if any(form.readers or form in walk.trace.outputs for form in root.forms)
         ]
         # In a model of equal blocks, any block's values would pass the test.
         own = sum(

@@ -1,6 +1,7 @@
 """``opcheck check``"""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,8 +10,7 @@ from opcheck.api import checking as api
 from opcheck.api import targets
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.fix_command import with_fix_command
-from opcheck.cli.flags.checking import CheckFlags
-from opcheck.cli.flags.groups import flag
+from opcheck.cli.flags.checking import CheckFlags, InputsFlag
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
 
@@ -18,8 +18,8 @@ TargetArgument = Annotated[
     str,
     typer.Argument(
         metavar="TARGET",
-        help="file.py:function, package.module:function or model.pt2. The function returns"
-        " (model, args) or (model, args, export_kwargs).",
+        help="file.py:function, package.module:function, model.pt2 or model.onnx. The function"
+        " returns (model, args) or (model, args, export_kwargs).",
     ),
 ]
 
@@ -29,18 +29,21 @@ def check(
     outputs: OutputFlags,
     checking: CheckFlags,
     regression: RegressionFlags,
-    inputs: Annotated[
-        str | None, flag("Returns a list of further input sets.", metavar="FILE.py:FUNCTION")
-    ] = None,
+    inputs: InputsFlag = None,
 ) -> None:
-    """Export a model, and check every node and the whole of it."""
+    """Export a model, and check every node and the whole of it.
+
+    Given an ONNX file, hold the runtime and its optimizations against plain ONNX Runtime.
+    """
     delivery = Delivery(outputs, regression, api.default_log("model"), reads=[target, inputs])
     each_runtime = checking.options(delivery.options)
     loaded = targets.load(target)
     if inputs:
-        input_sets = targets.call(inputs)[1]
+        input_sets = targets.input_sets(inputs)
         each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
 
     report = api.require_good_input(api.check_target(loaded, *each_runtime))
-    report = with_fix_command(report, [target, *(["--inputs", inputs] if inputs else [])], checking)
+    source = ["--from", target] if isinstance(loaded.model, Path) else []
+    arguments = [target, *source, *(["--inputs", inputs] if inputs else [])]
+    report = with_fix_command(report, arguments, checking)
     raise typer.Exit(delivery.finish(report, api.default_log(report.runs[0].model), partial=True))

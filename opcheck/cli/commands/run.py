@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from opcheck.api import checking as api
-from opcheck.api import watching
+from opcheck.api import following, watching
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
@@ -33,7 +33,7 @@ def run(
     is_module: Annotated[bool, flag("SCRIPT is a module's name, as in python -m.", "-m")] = False,
     fix: Annotated[bool, flag("Mend each export that is wrong.", "--fix")] = False,
 ) -> None:
-    """Run a script, and check every torch.onnx.export that it makes.
+    """Run a script, and check every export that it makes, and the ONNX files that it derives.
 
     opcheck's options go before the script, and the script's own after it.
     """
@@ -45,12 +45,17 @@ def run(
     if not is_module and not Path(script).is_file():
         raise InputError(f"There is no file {script}.")
 
-    with contextlib.chdir(Path.cwd()), watching.intercepted(options, delivery.settings) as watched:
-        failure = _execute(script, arguments or [], is_module)
-    report = watched.report
+    settings = delivery.settings
+    with following.followed(options, settings) as follower:
+        with contextlib.chdir(Path.cwd()), watching.intercepted(options, settings) as watched:
+            failure = _execute(script, arguments or [], is_module)
+        for further in follower.further_reports():
+            watched.add(further)
+    delivery.protect(*(exported.request.path for exported in follower.exports))
+    report = follower.with_caveats(watched.report)
     if not report.runs:
-        nothing = f"{script} made no torch.onnx.export in its own process, so nothing was checked."
-        print(f"opcheck: {failure or nothing}", file=sys.stderr)
+        nothing = f"{script} made no torch.onnx.export, so nothing was checked."
+        print("opcheck:", failure or nothing, *follower.caveats, file=sys.stderr)
     if failure and not report.runs:
         raise typer.Exit(2)
     status = delivery.finish(

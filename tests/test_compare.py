@@ -1,0 +1,296 @@
+"""Any ONNX file against its reference."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper
+from torch import nn
+
+import opcheck
+from benchmarks.file_faults import anonymised, plant
+from opcheck.results import rules
+from tests.files import IMAGE, Net, compare, edited, is_clean, lose_a_slope, nodes, traced
+from tests.support import Function, command, fails, randn
+
+slow = pytest.mark.slow
+
+
+class Two(nn.Module):
+    def forward(self, first, second, unused, ids):
+        return {"sum": first + 2 * second + ids[:, None], "product": first * second.exp()}
+
+
+TWO = (randn(3, 4), randn(4, 3).T, randn(3, 4) + 1, torch.tensor([1, 5, 2]))
+
+
+def test_a_fault_in_a_nameless_unsorted_file_is_placed_at_its_module_and_line():
+    def spoil(model):
+        lose_a_slope(model)
+        backwards = list(anonymised(model).graph.node)[::-1]
+        model.graph.ClearField("node")
+        model.graph.node.extend(backwards)
+
+    report = compare(Net(), IMAGE, edited(traced(Net(), IMAGE), spoil))
+    [fail] = fails(report)
+    assert (fail.op, fail.module, fail.stage) == ("onnx.LeakyRelu", "stages.1.2", "file")
+    assert fail.location.code == "x = x + stage(x)"
+    assert report.status == 1 and report.runs[0].coverage == 1
+    assert report.runs[0].whole_model.findings[0].suspects == (fail.node,)
+    report.save("log.sarif")
+    assert opcheck.Report.load("log.sarif") == report
+
+
+def test_each_layer_from_another_checkpoint_is_named_with_its_weight():
+    older = Net()
+    older.stages[0][0].weight.data *= 1 + 0.1 * randn(4, 4, 3, 3)
+    older.head.bias.data += 0.1
+    found = fails(compare(Net(), IMAGE, traced(older, IMAGE)))
+    assert [(fail.module, fail.rule_id) for fail in found] == [
+        ("stages.0.0", rules.WRONG_WEIGHTS.id),
+        ("head", rules.WRONG_WEIGHTS.id),
+    ]
+    assert "head.bias" in found[1].message
+
+
+def test_inputs_and_outputs_may_be_renamed_reordered_narrowed_or_dropped():
+    def shuffle(model):
+        graph = anonymised(model).graph
+        for values in (graph.input, graph.output):
+            backwards = list(values)[::-1]
+            del values[:]
+            values.extend(backwards)
+        ids = graph.input[0]
+        graph.node.insert(0, helper.make_node("Cast", ["narrow"], [ids.name], to=7))
+        ids.name, ids.type.tensor_type.elem_type = "narrow", onnx.TensorProto.INT32
+
+    report = compare(Two(), TWO, edited(traced(Two(), TWO), shuffle))
+    assert is_clean(report)
+    assert "inputs are in another order" in report.runs[0].caveats[0]
+
+
+@slow
+def test_names_decide_where_there_are_any_and_the_user_can_overrule_them():
+    path = traced(Two(), TWO, input_names=["second", "first", "unused", "ids"])
+    assert compare(Two(), TWO, path).status == 1
+    assert is_clean(compare(Two(), TWO, path, input_map={"second": "first", "first": 1}))
+    with pytest.raises(opcheck.InputError, match="Did you mean 'second'"):
+        compare(Two(), TWO, path, input_map={"secnd": "first"})
+
+
+@slow
+def test_inputs_that_cannot_be_paired_are_listed():
+    path = traced(Net(), (randn(1, 4, 9, 9),), input_names=["image"])
+    with pytest.raises(opcheck.InputError) as raised:
+        compare(Net(), IMAGE, path)
+    assert "x (float32[2, 4, 8, 8])" in str(raised.value)
+    assert "image (float32[1, 4, 9, 9])" in str(raised.value)
+
+
+def test_a_torn_file_and_missing_weights_are_bad_input():
+    path = traced(Net(), IMAGE)
+    Path("torn.onnx").write_bytes(path.read_bytes()[:1500])
+    with pytest.raises(opcheck.InputError, match="cut short"):
+        compare(Net(), IMAGE, "torn.onnx")
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    Path("w").unlink()
+    with pytest.raises(opcheck.InputError, match="w, which is missing"):
+        compare(Net(), IMAGE, path)
+
+
+@slow
+def test_external_data_is_read_where_a_hub_cache_links_it():
+    model = onnx.load(edited(traced(Net(), IMAGE), lose_a_slope))
+    for folder in ("blobs", "snapshot"):
+        Path(folder).mkdir()
+    onnx.save(
+        model, "blobs/a", "protobuf", save_as_external_data=True, location="w", size_threshold=64
+    )
+    Path("blobs/w").rename("blobs/b")
+    Path("snapshot/m.onnx").symlink_to("../blobs/a")
+    Path("snapshot/w").symlink_to("../blobs/b")
+    assert [fail.module for fail in fails(compare(Net(), IMAGE, "snapshot/m.onnx"))] == [
+        "stages.1.2"
+    ]
+
+
+@slow
+@pytest.mark.parametrize("kind", ["program", "script", "file"])
+def test_other_kinds_of_reference(kind):
+    right = traced(Net(), IMAGE)
+    reference, args, module = {
+        "program": lambda: (torch.export.export(Net(), IMAGE), (), "stages.1.2"),
+        "script": lambda: (torch.jit.trace(Net(), IMAGE), IMAGE, ""),
+        "file": lambda: (right, (), "stages.1.2"),
+    }[kind]()
+    assert is_clean(compare(reference, args, right))
+    [fail] = fails(compare(reference, args, edited(right, lose_a_slope)))
+    assert (fail.op, fail.module) == ("onnx.LeakyRelu", module)
+
+
+@slow
+def test_an_op_that_the_file_lacks_is_named():
+    def drop(model):
+        gone = nodes(model, "Relu")[0]
+        nodes(model, "Gemm")[1].input[0] = gone.input[0]
+        model.graph.node.remove(gone)
+
+    torch.manual_seed(0)
+    model, args = (
+        nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.Tanh()),
+        (randn(4, 8),),
+    )
+    [fail] = fails(compare(model, args, edited(traced(model, args), drop)))
+    assert fail.module == "1" and "lacks the reference's aten.relu" in fail.message
+
+
+@slow
+def test_a_file_that_does_not_load_fails_at_the_rejected_node():
+    def spoil(model):
+        nodes(model, "LeakyRelu")[2].op_type = "NoSuchOp"
+
+    path = edited(traced(Net(), IMAGE), spoil)
+    for report in (compare(Net(), IMAGE, path), opcheck.check(path)):
+        assert [fail.op for fail in fails(report)] == ["onnx.NoSuchOp"]
+        assert report.runs[0].whole_model.rule_id == rules.MODEL_ERROR.id
+
+
+@slow
+def test_subgraphs_sequences_and_functions():
+    @torch.jit.script
+    def loop(x: torch.Tensor, count: torch.Tensor):
+        pieces = []
+        for _ in range(int(count)):
+            x = x.sin() + 1
+            pieces.append(x)
+        return torch.stack(pieces)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(4, 4)
+
+        def forward(self, x, count):
+            return loop(self.inner(x), count).tanh() * 2
+
+    def spoil(model):
+        nodes(model, "Tanh")[0].op_type = "Sigmoid"
+
+    model, args = Model(), (randn(3, 4), torch.tensor(3))
+    path = traced(model, args, export_modules_as_functions={nn.Linear}, opset_version=17)
+    assert onnx.load(path).functions
+    assert is_clean(compare(model, args, path))
+    assert [fail.op for fail in fails(compare(model, args, edited(path, spoil)))] == [
+        "onnx.Sigmoid"
+    ]
+
+
+@slow
+def test_a_mask_padded_on_the_left_is_an_edge_input():
+    def pool(x, mask):
+        return (x * mask).sum(1)
+
+    def assumes_right_padding(x, mask):
+        return (x * (torch.arange(6) < mask.sum(1, keepdim=True))).sum(1)
+
+    args = (randn(2, 6), torch.tensor([[1] * 6, [1] * 4 + [0] * 2]))
+    path = traced(Function(assumes_right_padding), args)
+    assert compare(Function(pool), args, path).runs[0].whole_model.verdict == "pass"
+    whole = compare(Function(pool), args, path, probes=["example", "edge"]).runs[0].whole_model
+    assert (whole.level, whole.findings[0].trigger) == ("warning", "masks padded on the left")
+
+
+@slow
+def test_a_choice_that_rounding_flips_is_no_fault_but_another_choice_is():
+    class Labels(nn.Module):
+        def forward(self, x, y):
+            return (x + y).argmax(1)
+
+    def nudge(model):
+        add = nodes(model, "Add")[0]
+        factors = np.float32([1, 1 + 1e-5, 1])
+        model.graph.initializer.append(onnx.numpy_helper.from_array(factors, "factors"))
+        model.graph.node.append(helper.make_node("Mul", ["sum", "factors"], [add.output[0]]))
+        add.output[0] = "sum"
+
+    def least(model):
+        nodes(model, "ArgMax")[0].op_type = "ArgMin"
+
+    x = randn(50, 3)
+    x[0] = torch.tensor([1.000004, 1, 0])
+    args = (x, torch.zeros(50, 3))
+    path = traced(Labels(), args)
+    report = compare(Labels(), args, edited(path, nudge))
+    assert report.ok and "flips a choice" in report.runs[0].whole_model.message
+    assert [f.op for f in fails(compare(Labels(), args, edited(path, least)))] == ["onnx.ArgMin"]
+
+
+@slow
+def test_a_wrong_fusion_of_the_runtime_is_narrowed_to_its_nodes():
+    def fourth_power_norm(x):
+        centred = (x := x.sin()) - x.mean(-1, keepdim=True)
+        return (
+            centred / (centred.pow(4).mean(-1, keepdim=True) + 1e-5).sqrt() * scale + scale
+        ).cos()
+
+    scale, args = randn(8) + 3, (randn(3, 8),)
+    path = traced(Function(fourth_power_norm), args)
+    report = opcheck.check(path)
+    if report.ok:
+        pytest.skip("ONNX Runtime no longer takes this for a layer norm")
+    [fail] = fails(report)
+    assert fail.stage == "runtime-optimizer"
+    assert "Pow" in fail.onnx_ops and not {"Sin", "Cos"} & set(fail.onnx_ops)
+
+
+@slow
+def test_another_runtime_is_held_against_plain_onnx_runtime():
+    pytest.importorskip("openvino")
+    options = opcheck.Options(runtime="openvino")
+    assert is_clean(opcheck.check(traced(Net(), IMAGE), options=options))
+    # OpenVINO has no conversion for this op.
+    path = traced(Function(lambda x: torch.linalg.det(x.sin()).cos()), (randn(2, 3, 3),))
+    report = opcheck.check(path, options=options)
+    assert [(fail.op, fail.stage) for fail in fails(report)] == [("onnx.Det", "runtime")]
+
+
+@slow
+def test_the_command_takes_two_files_and_arrays_by_name():
+    right = traced(Net(), IMAGE, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
+    np.savez("inputs.npz", x=IMAGE[0].numpy())
+    wrong = edited(right, lose_a_slope)
+    done = command(
+        "compare", right, wrong, "--inputs", "inputs.npz", "--graph", "g.svg", "--html", "p.html"
+    )
+    assert done.returncode == 1 and "onnx.LeakyRelu" in done.stdout
+    assert "LeakyRelu" in Path("g.svg").read_text()
+    assert opcheck.Report.load("reports/shipped.sarif").runs[0].file == "shipped.onnx"
+    np.savez("inputs.npz", y=IMAGE[0].numpy())
+    done = command("compare", right, wrong, "--inputs", "inputs.npz")
+    assert done.returncode == 2 and "lacks ['x']" in done.stderr
+    assert command("compare", right, wrong, "-o", wrong).returncode == 2
+
+
+@slow
+def test_random_faults_in_an_encoder_are_placed():
+    import onnxruntime
+
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(16, 2, 32, activation="gelu") for _ in range(2)]
+    model, args, rng = nn.Sequential(*layers).eval(), (randn(5, 2, 16),), random.Random(0)
+    path, placed = traced(model, args, opset_version=14), []
+    while len(placed) < 8:
+        spoiled = anonymised(onnx.load(path))
+        if not (planted := plant(spoiled, rng)):
+            continue
+        onnx.save(spoiled, "spoiled.onnx")
+        try:
+            onnxruntime.InferenceSession("spoiled.onnx")
+        except Exception:
+            continue
+        if not (report := compare(model, args, "spoiled.onnx")).ok:
+            placed.append([planted[0] in fail.onnx_nodes for fail in fails(report)] == [True])
+    assert sum(placed) >= 7
