@@ -1,6 +1,7 @@
 """Whole-model inputs for each probe, with the reference's outputs on them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -122,35 +123,38 @@ class Cases:
         few_nodes = len(self._program.sites) <= _MOST_NODES_FOR_MANY_DRAWS
         draws = edge.draws_for(example, _MOST_EDGE_DRAWS if few_nodes else 1)
         for kind in edge.edge_classes() if not self._has_foreign_ops else ():
+            drawn = []
             for draw in range(draws if kind.applies_to([example[i] for i in free]) else 0):
                 self._materializer.reseed(kind.name, draw)
-                inputs = kind.overwrite(example, free, draw)
-                for case in self._if_accepted(
-                    "edge", inputs, kind.name, may_overflow=kind.may_overflow
-                ):
-                    finite = all(t.isfinite().all() for t in tensors.tensors_in(case.expected))
-                    if finite or not kind.may_overflow:
-                        yield case
+                drawn.append(kind.overwrite(example, free, draw))
+            answers = self._oracle.run_each(drawn, (self._options.timeout, self._limits[1]))
+            for inputs, expected, survives in zip(
+                drawn, answers, self._graph_survives(drawn), strict=True
+            ):
+                finite = all(t.isfinite().all() for t in tensors.tensors_in(expected))
+                if expected is not None and survives and (finite or not kind.may_overflow):
+                    yield Case("edge", inputs, expected, kind.name, kind.may_overflow)
 
     def _if_accepted(
         self, probe: str, inputs: list[Any], trigger: str, **fields: Any
     ) -> Iterator[Case]:
         expected = None
         with self._unless_rejected("" if probe == "edge" else trigger):
-            seconds = self._options.timeout if probe == "edge" else self._limits[0]
-            expected = self._oracle.run(inputs, (seconds, self._limits[1]))
-        if expected is not None and (probe != "edge" or self._graph_survives(inputs)):
+            expected = self._oracle.run(inputs, self._limits)
+        if expected is not None and (probe != "edge" or self._graph_survives([inputs])[0]):
             yield Case(probe, inputs, expected, trigger, **fields)
 
-    def _graph_survives(self, inputs: list[Any]) -> bool:
+    def _graph_survives(self, drawn: list[list[Any]]) -> list[bool]:
         """A mismatch would have the decomposed graph run on these inputs too."""
 
-        def rehearse() -> None:
+        def rehearse(inputs: list[Any]) -> None:
             with contextlib.suppress(Exception):
                 self._program.run(inputs)
 
-        is_risky = any(map(tensors.is_integer, inputs))
-        return not is_risky or crash_guard.survivors([rehearse], *self._limits)[0]
+        if not any(map(tensors.is_integer, self._oracle.example)):
+            return [True] * len(drawn)
+        trials = [functools.partial(rehearse, inputs) for inputs in drawn]
+        return crash_guard.survivors(trials, self._options.timeout, self._limits[1])
 
     @contextlib.contextmanager
     def _unless_rejected(self, what: str) -> Iterator[None]:

@@ -85,6 +85,13 @@ class ModuleRunner:
             except Exception as error:
                 raise Rejected(root_cause(error), source.location_of_error(error)) from None
 
+    def run_each(self, conditions: Conditions, sets: Sequence[Sequence[Any]]) -> list[Any]:
+        answers = [None] * len(sets)
+        for index, inputs in enumerate(sets):
+            with contextlib.suppress(Rejected):
+                answers[index] = self.run(conditions, inputs)
+        return answers
+
     def first_calls(self, conditions: Conditions) -> FirstCalls:
         self._prepare(conditions)
         before, torch_random = state_marks(self.model), torch.get_rng_state()

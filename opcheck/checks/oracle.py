@@ -15,6 +15,7 @@ from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.fx.trace import Trace
 from opcheck.isolation.forking import isolated
+from opcheck.isolation.link import Died
 from opcheck.isolation.snapshot import Copies, Pristine, Request
 from opcheck.judge.rounding import DISTURBED_RUNS, graph_noise
 from opcheck.probes.other_values import other_values
@@ -37,6 +38,14 @@ class Oracle:
 
     def run(self, inputs: Sequence[Any], limits: Limits = None) -> list[Any]:
         raise NotImplementedError
+
+    def run_each(self, sets: Sequence[Sequence[Any]], limits: Limits) -> list[list[Any] | None]:
+        """None for inputs on which there is no answer."""
+        answers: list[list[Any] | None] = [None] * len(sets)
+        for index, inputs in enumerate(sets):
+            with contextlib.suppress(Rejected, Died, MemoryError):
+                answers[index] = self.run(inputs, limits)
+        return answers
 
     def run_example(self) -> list[Any]:
         return self.run(self.example)
@@ -118,12 +127,21 @@ class ModuleOracle(Oracle):
 
     def call(self, *request: Any, limits: Limits = None) -> Any:
         """Call a method of ``ModuleRunner``."""
+        if limits and self._conditions == Conditions.ON_ITS_DEVICE:
+            raise Rejected("a bad made-up index would poison the GPU's context")
         return self._pristine.call(request[0], self._conditions, *request[1:], limits=limits)
 
     def run(self, inputs: Sequence[Any], limits: Limits = None) -> list[Any]:
-        if limits and self._conditions == Conditions.ON_ITS_DEVICE:
-            raise Rejected("a bad made-up index would poison the GPU's context")
         return self.select(self.call(ModuleRunner.run, inputs, limits=limits))
+
+    def run_each(self, sets: Sequence[Sequence[Any]], limits: Limits) -> list[list[Any] | None]:
+        """A module that keeps no state can do all of them on one copy."""
+        calls = self.first_calls
+        if len(sets) > 1 and calls.again is None and not calls.changed:
+            with contextlib.suppress(Rejected, Died, MemoryError):
+                answers = self.call(ModuleRunner.run_each, sets, limits=limits)
+                return [None if each is None else self.select(each) for each in answers]
+        return super().run_each(sets, limits)
 
     def run_example(self) -> list[Any]:
         return self.select(self.first_calls.outputs)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 from opcheck.isolation import helper
 from opcheck.isolation.forking import Fork, can_fork, isolated
 from opcheck.isolation.link import Link
+from opcheck.support import debug
 
 Request = tuple[Any, ...]
 """A top-level function, and the arguments that it takes after the value."""
@@ -58,7 +59,8 @@ def _serve(prepare: Callable[[], tuple[Any, Iterable[Request]]], link: Link) -> 
 
     def answer(request: Request, limits: Any = None) -> bytes:
         function, *arguments = request
-        return isolated(lambda: pickle.dumps(function(value, *arguments)), *limits or ())
+        with debug.timed(f"running the module ({function.__name__})"):
+            return isolated(lambda: pickle.dumps(function(value, *arguments)), *limits or ())
 
     ready: dict[Request, bytes] = {}
     for request in ahead:

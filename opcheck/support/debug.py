@@ -25,8 +25,10 @@ def note_error(doing: str, error: BaseException) -> None:
 
 @contextlib.contextmanager
 def timed(phase: str) -> Iterator[None]:
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     try:
         yield
     finally:
-        note(f"{phase}: {time.perf_counter() - start:.3f} s")
+        note(
+            f"{phase}: {time.perf_counter() - start:.3f} s, {time.process_time() - cpu:.3f} s of CPU"
+        )
