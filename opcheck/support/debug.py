@@ -29,6 +29,5 @@ def timed(phase: str) -> Iterator[None]:
     try:
         yield
     finally:
-        note(
-            f"{phase}: {time.perf_counter() - start:.3f} s, {time.process_time() - cpu:.3f} s of CPU"
-        )
+        wall, cpu = time.perf_counter() - start, time.process_time() - cpu
+        note(f"{phase}: {wall:.3f} s, {cpu:.3f} s of CPU")
