@@ -106,6 +106,15 @@ def newest(session):
 
 
 @nox.session
+def gpu_wheel(session):
+    """The tests of providers with onnxruntime-gpu. Some are skipped without a GPU."""
+    install(session, "test")
+    folder = Path(session.create_tmp()).absolute() / "gpu"
+    session.install("--no-deps", "--upgrade", "--target", str(folder), "onnxruntime-gpu")
+    session.run("pytest", "-m", "", "tests/test_devices.py", env={"OPCHECK_GPU_WHEEL": str(folder)})
+
+
+@nox.session
 def executorch(session):
     """A real edge program, in an environment of its own."""
     install(session, "test", "executorch==1.4.1")

@@ -88,7 +88,7 @@ class RunRecord:
             root=os.getcwd(),
             errors=tuple(self.errors),
             input_error=self.input_error,
-            caveats=tuple(dict.fromkeys(self.caveats)),
+            caveats=tuple(dict.fromkeys([*self.caveats, *self.runtime.caveats])),
             **fields,
         )
         return Report((run,), dict(self.attachments))

@@ -29,7 +29,7 @@ class Options:
     log: str | os.PathLike[str] | None = None
     op_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     module_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
-    providers: Sequence[str] = ()
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ()
     runtime_options: Mapping[str, str] = field(default_factory=dict)
     inputs: Sequence[Any] = ()
     domains: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -51,6 +51,7 @@ class Options:
             if not isinstance(value, list | tuple | set | frozenset):
                 raise InputError(f"{name} must be a list or tuple, not {type(value).__name__}.")
             object.__setattr__(self, name, tuple(value))
+        self._separate_provider_options()
         for probe in self.probes:
             if probe not in _PROBES:
                 raise unknown("probe", str(probe), _PROBES)
@@ -83,13 +84,28 @@ class Options:
         if self.fail_on not in ("error", "warning"):
             raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
 
+    def _separate_provider_options(self) -> None:
+        """ONNX Runtime's ``(name, {option: value})`` becomes the runtime option ``name.option``."""
+        names, options = [], dict(self.runtime_options)
+        for provider in self.providers:
+            match provider:
+                case str():
+                    names.append(provider)
+                case (str() as name, Mapping() as own):
+                    names.append(name)
+                    options.update({f"{name}.{key}": str(value) for key, value in own.items()})
+                case _:
+                    raise InputError(f"A provider is a name or (name, options), not {provider!r}.")
+        object.__setattr__(self, "providers", tuple(names))
+        object.__setattr__(self, "runtime_options", options)
+
     @property
     def tolerance(self) -> Tolerance | None:
         return None if self.rtol is None or self.atol is None else (self.rtol, self.atol)
 
     @property
     def runtime_settings(self) -> dict[str, str]:
-        providers = {"providers": ",".join(self.providers)} if self.providers else {}
+        providers = {"providers": ",".join(map(str, self.providers))} if self.providers else {}
         return {**{key: str(value) for key, value in self.runtime_options.items()}, **providers}
 
     def tolerance_for(self, op: str, module: str) -> Tolerance | None:

@@ -1,15 +1,28 @@
 """ONNX Runtime. Only the worker imports this, with telemetry already switched off."""
 
+import contextlib
 import ctypes
+import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+from onnxruntime.datasets import get_example
 
-from opcheck.runtimes.protocol import Array, Description, MissingKernelError, Optimization, Session
-from opcheck.support.errors import unknown
+from opcheck.runtimes.protocol import (
+    Array,
+    Description,
+    MissingKernelError,
+    Optimization,
+    Placed,
+    RuntimeFailure,
+    Session,
+)
+from opcheck.runtimes.providers import CPU, Provider, Providers, clash_of_packages
+from opcheck.support.errors import InputError, one_line, unknown
 
 _LEVELS: dict[Optimization, ort.GraphOptimizationLevel] = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -31,6 +44,7 @@ def run(program, inputs):
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
+{library}\
     program.initialize_inference_session(
         lambda model: onnxruntime.InferenceSession(model, options, {providers!r})
     )
@@ -40,33 +54,78 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? "
 )
+_PROBE_FEEDS = {"X": np.ones((3, 2), np.float32)}
+_OPTIONS = ("providers", "custom_ops_library")
 
 
 class OnnxRuntime:
+    """Refuses a provider or a library that is not really there, before any node is blamed."""
+
     def __init__(self, options: Mapping[str, str]) -> None:
-        for key in options.keys() - {"providers", "custom_ops_library"}:
-            raise unknown("onnxruntime option", key, ["providers", "custom_ops_library"])
-        self._providers = options.get("providers", "CPUExecutionProvider").split(",")
+        for key in options:
+            if key not in _OPTIONS and "." not in key:
+                raise unknown("onnxruntime option", key, [*_OPTIONS, "PROVIDER.OPTION"])
+        own = {key: value for key, value in options.items() if "." in key}
+        self._providers = Providers(options.get("providers", CPU), own)
         self._library = options.get("custom_ops_library")
-        for provider in self._providers:
-            if provider not in ort.get_available_providers():
-                raise unknown("execution provider", provider, ort.get_available_providers())
+        try:
+            self._session_options("none")
+        except Exception as error:
+            raise InputError(f"custom_ops_library cannot be loaded: {_text(error)}") from None
+        self._probe = None
+        if str(self._providers) != CPU:
+            self._probe = self._providers.require_started(self._start_probe)
 
     def describe(self) -> Description:
+        library = self._library and os.path.abspath(self._library)
         return Description(
             versions={"onnxruntime": ort.__version__},
-            settings={"providers": ",".join(self._providers)},
+            settings=self._providers.settings(),
             lower_optimizations={
                 "basic": "graph_optimization_level=ORT_ENABLE_BASIC",
                 "none": "graph_optimization_level=ORT_DISABLE_ALL",
             },
             reproduction_code={
-                name: _REPRODUCTION.format(level=level.name, providers=self._providers)
+                name: _REPRODUCTION.format(
+                    level=level.name,
+                    library=f"    options.register_custom_ops_library({library!r})\n"
+                    * bool(library),
+                    providers=[
+                        (provider, found) if found else provider
+                        for provider, found in self._providers.listed(exact=name == "none")
+                    ],
+                )
                 for name, level in _LEVELS.items()
             },
+            caveats=tuple(filter(None, [clash_of_packages()])),
         )
 
     def load(self, model: bytes | str, optimization: Optimization) -> Session:
+        # A single node is held to its own dtype, whatever precision the model is run at.
+        is_node = isinstance(model, bytes) and optimization == "none"
+        providers = self._providers.listed(exact=is_node)
+        session, ran_on = None, ""
+        if is_node and not self._providers.prefers_cpu:
+            session = self._without_cpu(model, providers)
+            ran_on = "" if session else "CPU"
+        try:
+            session = session or _start(model, self._session_options(optimization), providers)
+        except ort_errors.NotImplemented as error:
+            raise MissingKernelError(f"{self._providers}: {_text(error)}") from None
+        except Exception as error:
+            raise self._failure(error) from None
+
+        def run(feeds: Mapping[str, Array]) -> list[Array]:
+            values = {name: _to_ort(array) for name, array in feeds.items()}
+            try:
+                outputs = session.run_with_ort_values(None, values)
+            except Exception as error:
+                raise self._failure(error) from None
+            return [_from_ort(value) for value in outputs]
+
+        return Placed(run, ran_on)
+
+    def _session_options(self, optimization: Optimization) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.graph_optimization_level = _LEVELS[optimization]
         options.log_severity_level = 4
@@ -75,24 +134,39 @@ class OnnxRuntime:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self._library:
             options.register_custom_ops_library(self._library)
+        return options
+
+    def _without_cpu(self, model: bytes | str, providers: list[Provider]) -> Any:
+        """None if any of the model needs the CPU."""
+        options = self._session_options("none")
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        with contextlib.suppress(Exception):
+            return _start(model, options, [each for each in providers if each[0] != CPU])
+        return None
+
+    def _start_probe(self) -> ort.InferenceSession:
+        providers = self._providers.listed(exact=False)
         try:
-            session = ort.InferenceSession(
-                model, options, providers=self._providers, enable_fallback=False
-            )
-        except ort_errors.NotImplemented as error:
-            raise MissingKernelError(f"{', '.join(self._providers)}: {_text(error)}") from None
+            session = _start(get_example("mul_1.onnx"), self._session_options("none"), providers)
+            session.run(None, _PROBE_FEEDS)
         except Exception as error:
             raise RuntimeError(_text(error)) from None
+        return session
 
-        def run(feeds: Mapping[str, Array]) -> list[Array]:
-            values = {name: _to_ort(array) for name, array in feeds.items()}
-            try:
-                outputs = session.run_with_ort_values(None, values)
-            except Exception as error:
-                raise RuntimeError(_text(error)) from None
-            return [_from_ort(value) for value in outputs]
+    def _failure(self, error: Exception) -> Exception:
+        """Some errors leave a GPU unusable for the process. As a crash, they get a new worker."""
+        try:
+            if self._probe:
+                self._probe.run(None, _PROBE_FEEDS)
+        except Exception:
+            return RuntimeFailure("crash", one_line(f"the device stopped working: {_text(error)}"))
+        return RuntimeError(_text(error))
 
-        return run
+
+def _start(
+    model: bytes | str, options: ort.SessionOptions, providers: list[Provider]
+) -> ort.InferenceSession:
+    return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
 
 
 def _text(error: Exception) -> str:

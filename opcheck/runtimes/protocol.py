@@ -35,6 +35,20 @@ class Description:
     """How a user asks for each level below the default, highest first. Empty if they cannot."""
     reproduction_code: Mapping[Optimization, str] = field(default_factory=dict)
     """For a ``repro.py``: defines ``run(program, inputs)``, from an ``ONNXProgram`` to tensors."""
+    caveats: tuple[str, ...] = ()
+    """What the user should know about this installation."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A session that says where it runs."""
+
+    session: Session
+    ran_on: str
+    """Empty on the device that was asked for."""
+
+    def __call__(self, feeds: Mapping[str, Array]) -> Sequence[Array]:
+        return self.session(feeds)
 
 
 class MissingKernelError(Exception):

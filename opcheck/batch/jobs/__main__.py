@@ -16,6 +16,7 @@ import psutil
 from opcheck.batch.jobs.job import Job, digest_of
 from opcheck.support import json_text
 from opcheck.support.errors import InputError, root_cause
+from opcheck.support.processes import take_stdin, write_no_core_dump
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.sarif"
@@ -55,13 +56,9 @@ def _imported(since: float) -> dict[str, str]:
 
 def main() -> None:
     scratch = Path(sys.argv.pop())
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_leave_with_the_runner, args=(os.dup(0), scratch), daemon=True).start()
-    # Code that asks a question gets an end of file, rather than waiting for the time limit.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    write_no_core_dump()
+    lifeline = take_stdin()
+    threading.Thread(target=_leave_with_the_runner, args=(lifeline, scratch), daemon=True).start()
 
     job = json_text.decode((scratch / JOB_FILE).read_bytes(), Job)
     status = 0

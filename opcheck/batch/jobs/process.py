@@ -16,7 +16,7 @@ from opcheck.batch.jobs.job import Done, Job, failure
 from opcheck.report import load_with_reproductions
 from opcheck.support import json_text
 from opcheck.support.errors import InputError, one_line, root_cause
-from opcheck.support.processes import child_environment
+from opcheck.support.processes import child_environment, out_of_reach_of_ctrl_c
 
 _WATCH_INTERVAL_SECONDS = 0.2
 _OUTPUT_FILE = "output.txt"
@@ -54,7 +54,7 @@ def _supervise(job: Job, scratch: Path, is_unwanted: Callable[[], bool]) -> _Cau
             cwd=job.folder,
             env=environment,
             # Ctrl-C is for the runner, which then ends the jobs in order.
-            start_new_session=True,
+            **out_of_reach_of_ctrl_c(),
         ) as child,
     ):
         breach = _watch(child, job, is_unwanted)

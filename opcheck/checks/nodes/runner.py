@@ -28,6 +28,8 @@ class NodeRunner:
         self.exporter = lowering.exporter
         self.worker = worker
         self.options = options
+        self.ran_on: dict[str, str] = {}
+        """By signature: where a call ran, if not on the device that was asked for."""
         self._lower = lowering.lower
         self._lowered: dict[str, Lowered | PackedCall | Differs] = {}
         self._hung: dict[str, Differs] = {}
@@ -61,6 +63,7 @@ class NodeRunner:
                 dtypes = ", ".join(sorted(map(tensors.dtype_name, call.dtypes)))
                 outcome = replace(outcome, symptom=f"has no kernel for {dtypes} in the runtime")
         else:
+            self.ran_on[call.signature] = self.worker.ran_on
             outcome = judge_node(case, actual)
         if isinstance(outcome, Differs) and op_traits.is_undefined(call, case.values):
             detail = "PyTorch promises nothing on the inputs tried"

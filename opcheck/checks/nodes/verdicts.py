@@ -45,6 +45,7 @@ class Verdicts:
             "op": call.op,
             "module": source.module_of(site.node),
             "onnx_ops": () if isinstance(lowered, Differs) else lowered.ops,
+            "ran_on": self.nodes.runner.ran_on.get(call.signature, ""),
         }
         failures, compared_on = self._weighed(site), tuple(observed.compared_on)
         excuse = self._excuse(site, failures)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -15,45 +15,86 @@ from opcheck.support.errors import InputError, one_line, unknown
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino as ov  # noqa: E402
+from openvino import opset13  # noqa: E402
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
+_PLACES = "EXECUTION_DEVICES"
+_VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 _NOISE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:|FrontEnd API failed with \w+:")
 
 
 class Device:
+    """A real device, such as ``GPU`` or ``GPU.1``, or a virtual one, such as ``AUTO:GPU,CPU``."""
+
     def __init__(self, options: Mapping[str, str]) -> None:
         self.core = ov.Core()
-        # Left alone, OpenVINO picks bfloat16 on processors that have it.
-        self.properties = {_PRECISION: "f32", **options}
+        self.properties = dict(options)
         self.name = self.properties.pop("device", "CPU")
-        if self.name not in self.core.available_devices:
-            raise unknown("OpenVINO device", self.name, self.core.available_devices)
-        supported = self.core.get_property(self.name, "SUPPORTED_PROPERTIES")
-        writable = [key for key, access in supported.items() if "W" in access]
-        if _PRECISION not in options and _PRECISION not in writable:
-            del self.properties[_PRECISION]
+        writable = {
+            owner: [key for key, access in self._supported(owner).items() if "W" in access]
+            for owner in _owners(self.name, self.core.available_devices)
+        }
+        known = {key for keys in writable.values() for key in keys}
         for key, value in self.properties.items():
-            if key not in writable:
-                raise unknown(f"property of {self.name}", key, ["device", *writable])
+            if key not in known and key != _PRECISION:
+                raise unknown(f"property of {self.name}", key, ["device", *known])
+            for owner in (owner for owner, keys in writable.items() if key in keys):
+                try:
+                    self.core.set_property(owner, {key: value})
+                except RuntimeError as error:
+                    raise InputError(f"{owner} refuses {key}={value}: {text_of(error)}") from None
+        if "AUTO" in writable:  # Or its first runs are on the CPU, while the device compiles.
+            self.properties.setdefault("ENABLE_STARTUP_FALLBACK", "NO")
+        self._runs_on = self._choose_precision()
+
+    def _supported(self, owner: str) -> Mapping[str, str]:
+        supported: Mapping[str, str] = self.core.get_property(owner, "SUPPORTED_PROPERTIES")
+        return supported
+
+    def _choose_precision(self) -> str:
+        """The user's, else the best that the device compiles a model at. Says where that ran."""
+        # Left alone, OpenVINO picks bfloat16 on processors that have it. An NPU has no float32.
+        given = self.properties
+        tries = [{}] if _PRECISION in given else [{_PRECISION: "f32"}, {_PRECISION: "f16"}, {}]
+        x = opset13.parameter([1, 8], ov.Type.f32)
+        for precision in tries:
+            self.properties = {**precision, **given}
             try:
-                self.core.set_property(self.name, {key: value})
+                places = self.compile(ov.Model([opset13.relu(x)], [x])).get_property(_PLACES)
             except RuntimeError as error:
-                raise InputError(f"{self.name} refuses {key}={value}: {text_of(error)}") from None
+                cause = error
+            else:
+                return places if isinstance(places, str) else ",".join(places)
+        raise InputError(f"{self.name} cannot compile any model: {cause}")
 
     def describe(self) -> Description:
+        chosen = {} if self._runs_on == self.name else {_PLACES: self._runs_on}
         return Description(
             versions={"openvino": ov.get_version()},
-            settings={"device": self.name, **self.properties},
+            settings={"device": self.name, **self.properties, **chosen},
         )
 
     def compile(self, model: ov.Model) -> ov.CompiledModel:
         try:
-            return self.core.compile_model(model, self.name)
+            return self.core.compile_model(model, self.name, self.properties)
         except RuntimeError as error:
             raise RuntimeError(text_of(error)) from None
 
     def import_blob(self, path: Path) -> ov.CompiledModel:
-        return self.core.import_model(path.read_bytes(), self.name)
+        return self.core.import_model(path.read_bytes(), self.name, self.properties)
+
+
+def _owners(name: str, available: Sequence[str]) -> list[str]:
+    """The devices whose properties apply: a real one, or a virtual one and those that it uses."""
+    kind, _, listed = name.partition(":")
+    # A member may have a batch size, as in GPU(4), or be left out, as in -CPU.
+    members = [each.partition("(")[0] for each in listed.split(",") if each and each[0] != "-"]
+    owners = [kind, *(members or available)] if kind in _VIRTUAL else [name]
+    for device in owners[kind in _VIRTUAL :]:
+        # With several GPUs, they are listed as GPU.0 and GPU.1, and GPU means the first.
+        if not {device, f"{device}.0", device.removesuffix(".0")} & set(available):
+            raise unknown("OpenVINO device", device, available)
+    return owners
 
 
 def session_of(compiled: ov.CompiledModel, *, by_name: bool) -> Session:

@@ -17,12 +17,14 @@ from opcheck.runtimes.protocol import (
     Description,
     MissingKernelError,
     Optimization,
+    Placed,
     Runtime,
     RuntimeFailure,
     Session,
 )
 from opcheck.runtimes.worker.channel import Receiver, Sender
 from opcheck.support.errors import InputError, one_line, root_cause
+from opcheck.support.processes import take_stdin, write_no_core_dump
 
 _MOST_SESSIONS = 256
 
@@ -45,11 +47,12 @@ class Host:
         model: bytes | str,
         optimization: Optimization,
         feeds: Mapping[str, Array] | None,
-    ) -> list[Array]:
-        """Run the model, or only load it if there are no feeds."""
+    ) -> tuple[list[Array], str]:
+        """Run the model, or only load it if there are no feeds. Also says where it ran."""
         with _as_runtime_failure():
             session = self._session(name, model, optimization)
-            return [] if feeds is None else list(session(feeds))
+            outputs = [] if feeds is None else list(session(feeds))
+            return outputs, session.ran_on if isinstance(session, Placed) else ""
 
     def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
         with _as_runtime_failure():
@@ -103,14 +106,11 @@ def _answer(host: Host, sender: Sender, method: str, arguments: tuple[Any, ...])
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    write_no_core_dump()
     # Whatever a runtime prints must not land in the pipe.
     sender = Sender(os.fdopen(os.dup(1), "wb"), folder / "replies")
     os.dup2(2, 1)
-    receiver = Receiver(os.fdopen(os.dup(0), "rb"), folder / "requests")
+    receiver = Receiver(os.fdopen(take_stdin(), "rb"), folder / "requests")
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(receiver, requests, folder), daemon=True).start()
     host = Host()

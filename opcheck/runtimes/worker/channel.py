@@ -4,6 +4,7 @@ A pipe is slow for gigabytes, and containers often have only 64 MB of shared mem
 written with ``write``, so a full disk is an ``OSError`` instead of a bus error.
 """
 
+import errno
 import mmap
 import pickle
 from pathlib import Path
@@ -34,8 +35,13 @@ class Sender:
 
         body = pickle.dumps(message, protocol=5, buffer_callback=divert)
         self._file.flush()
-        pickle.dump((body, spans), self._pipe)
-        self._pipe.flush()
+        try:
+            pickle.dump((body, spans), self._pipe)
+            self._pipe.flush()
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # What Windows says of a pipe with no reader.
+                raise BrokenPipeError from error
+            raise
 
     def close(self) -> None:
         self._file.close()
@@ -58,3 +64,7 @@ class Receiver:
             if len(view) <= _LARGEST_KEPT_MAPPED:
                 self._view = view
         return pickle.loads(body, buffers=[view[start:end] for start, end in spans])
+
+    def close(self) -> None:
+        """Windows removes no file that is still mapped."""
+        self._view = memoryview(b"")

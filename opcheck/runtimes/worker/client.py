@@ -20,7 +20,7 @@ from typing import Any, Self
 from opcheck.runtimes import registry as catalogue
 from opcheck.runtimes.protocol import Array, Description, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.channel import Receiver, Sender
-from opcheck.support.processes import child_environment
+from opcheck.support.processes import child_environment, out_of_reach_of_ctrl_c
 
 _START_SECONDS = 120.0
 _WATCH_INTERVAL_SECONDS = 0.1
@@ -36,6 +36,8 @@ class Worker:
         self._scratch = tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         """For temporary files. It goes with the worker, even if opcheck is killed."""
+        self.ran_on = ""
+        """Where the last model ran, if not on the device that was asked for."""
         self._closed = False
         self._process: _Process | None = None
         self._description: Description | None = None
@@ -79,25 +81,28 @@ class Worker:
     ) -> list[Array]:
         """The model's outputs, valid until the next run. Without feeds, it is only loaded."""
         request = ("run", (runtime or self.runtime, model, optimization, feeds))
+        self.ran_on = ""
+        outputs: list[Array]
         try:
-            return self._ask(request, timeout)
+            outputs, self.ran_on = self._ask(request, timeout)
         except RuntimeFailure as failure:
             if failure.kind != "crash":
                 raise
-        # Something else may have killed the worker. It is this model's doing if it happens again.
-        return self._ask(request, timeout)
+            # Something else may have killed the worker. It is the model's doing if it recurs.
+            outputs, self.ran_on = self._ask(request, timeout)
+        return outputs
 
     def call(self, method: str, *arguments: Any, timeout: float) -> None:
         """Call a method that the runtime has beyond the protocol."""
         self._ask(("call", (self.runtime, method, arguments)), timeout)
 
-    def _ask(self, request: object, timeout: float) -> list[Array]:
+    def _ask(self, request: object, timeout: float) -> Any:
         self.describe()
         process = self._process
         assert process is not None
         try:
             process.send(request)
-            outputs: list[Array] = process.receive(timeout)
+            return process.receive(timeout)
         except RuntimeFailure as failure:
             if failure.kind in ("crash", "timeout"):
                 self._stop()
@@ -105,7 +110,6 @@ class Worker:
         except BaseException:
             self._stop()
             raise
-        return outputs
 
     def _launch(self) -> "_Process":
         if self._closed:
@@ -133,7 +137,7 @@ class _Process:
                 stderr=stderr,
                 env=child_environment(),
                 # Ctrl-C is for opcheck, which then ends the worker in order.
-                start_new_session=True,
+                **out_of_reach_of_ctrl_c(),
             )
         assert self._child.stdin and self._child.stdout
         self._pipes = (self._child.stdin, self._child.stdout)
@@ -176,7 +180,7 @@ class _Process:
         self._child.wait()
         if self._watchdog:
             self._watchdog.join()
-        for stream in (self._sender, *self._pipes):
+        for stream in (self._sender, self._receiver, *self._pipes):
             with contextlib.suppress(OSError):
                 stream.close()
 
