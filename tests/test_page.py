@@ -38,7 +38,7 @@ def browser(request):
     # This channel drives a stock Firefox, rather than Playwright's patched one.
     channel = "moz-firefox" if request.param == "firefox" else None
     with sync_playwright() as playwright:
-        yield playwright[request.param].launch(executable_path=executable, channel=channel)
+        yield getattr(playwright, request.param).launch(executable_path=executable, channel=channel)
 
 
 @pytest.fixture

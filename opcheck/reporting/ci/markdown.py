@@ -13,7 +13,7 @@ _MOST_DETAIL_CHARACTERS = 200_000
 
 
 def encode(runs: Sequence[Run]) -> bytes:
-    title = f"{sum(run.status == 0 for run in runs)} of {len(runs)} ok"
+    title = f"{sum(_status(run) == 'ok' for run in runs)} of {len(runs)} ok"
     if any(run.baseline for run in runs):
         count = sum(len(summary.regressions(run)) for run in runs)
         title += f", {summary.counted(count, 'regression')}"
