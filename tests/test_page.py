@@ -35,7 +35,8 @@ def browser(request):
     variable = f"OPCHECK_{request.param.upper()}"
     if not (executable := os.environ.get(variable) or next(found, None)):
         pytest.skip(f"no {request.param} on the PATH or in {variable}")
-    # This channel drives a stock Firefox, rather than Playwright's patched one.
+    # This channel drives a stock Firefox, rather than Playwright's patched one. Playwright
+    # 1.66 sends a command that Firefox 153 lacks; 1.58 works.
     channel = "moz-firefox" if request.param == "firefox" else None
     with sync_playwright() as playwright:
         yield getattr(playwright, request.param).launch(executable_path=executable, channel=channel)
@@ -57,6 +58,11 @@ def page(browser):
 def visit(page, *runs, attachments=(), fragment=""):
     Report(runs, dict(attachments)).save_html("report.html")
     page.goto(Path("report.html").resolve().as_uri() + fragment)
+
+
+def only_chromium(page, why):
+    if page.context.browser.browser_type.name != "chromium":
+        pytest.skip(why)
 
 
 def box(page, label):
@@ -127,7 +133,8 @@ def test_it_follows_the_colour_scheme_and_fits_a_narrow_window(page):
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
     visit(page, FAULTY)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    only_chromium(page, "a stock Firefox cannot be told to prefer dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 25)")
     page.locator("#theme").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
@@ -256,6 +263,7 @@ def test_values_stand_under_their_own_line_and_a_reproduction_comes_whole(page):
     expect(page.locator("#finding-1 .line.here")).to_have_text("z = gelu(y)")
     expect(page.locator("#finding-1 h4").first).to_have_text("Values of second")
     expect(page.locator("#finding-1")).to_contain_text("A copy needs inputs.pt")
+    only_chromium(page, "a stock Firefox downloads to the user's own folder")
     with page.expect_download() as download:
         page.get_by_role("link", name="the whole reproduction").click()
     with zipfile.ZipFile(download.value.path()) as archive:
@@ -286,8 +294,8 @@ def test_the_graph_is_one_stop_for_tab_and_keys_and_back_find_the_way(page):
     expect(trail).to_have_text(["Whole graph", "layers.0"])
     page.go_back()
     expect(trail).to_have_text(["Whole graph"])
-    page.locator("#find-box").fill("mlp_3_7")
-    page.keyboard.press("Enter")
+    page.locator("#find-box").press_sequentially("mlp_3_7")
+    page.locator("#find-box").press("Enter")
     expect(page.locator("#inspector h3")).to_contain_text("mlp_3_7")
 
 

@@ -10,7 +10,7 @@ from opcheck.support.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-    from opcheck.reporting.picture.drawing import Drawing, Subject
+    from opcheck.reporting.picture.drawing import Drawing, Figure
 
 
 def draw(
@@ -44,28 +44,28 @@ def draw(
     selection = Selection(
         depth=depth, module=module, around=around, radius=radius, parameters=parameters
     )
-    drawing = Drawing(_subject(subject), selection)
+    drawing = Drawing(_figure(subject), selection)
     if path is not None:
         drawing.save(path)
     return drawing
 
 
-def _subject(given: Any) -> "Subject":
-    from opcheck.reporting.picture.drawing import Subject
+def _figure(given: Any) -> "Figure":
+    from opcheck.reporting.picture.drawing import Figure
 
     if isinstance(given, Run):
-        return Subject.of([given])
+        return Figure.of([given])
     if isinstance(given, Report):
         if len(models := {run.model for run in given.runs}) > 1:
             raise InputError(f"The report has {len(models)} models: draw one of report.runs.")
-        return Subject.of(given.runs)
+        return Figure.of(given.runs)
 
     import torch
 
     from opcheck.fx.picture_notes import annotated
 
     if isinstance(given, torch.onnx.ONNXProgram):
-        return _subject(getattr(given, "diagnostics", None) or given.exported_program)
+        return _figure(getattr(given, "diagnostics", None) or given.exported_program)
     if not isinstance(given, torch.export.ExportedProgram | torch.fx.GraphModule):
         is_module = isinstance(given, torch.nn.Module)
         raise InputError(
@@ -74,4 +74,4 @@ def _subject(given: Any) -> "Subject":
             + (" Pass a module through opcheck.check or torch.export.export." if is_module else "")
         )
     nodes, notes = annotated(given)
-    return Subject(type(given).__name__, nodes, notes=notes)
+    return Figure(type(given).__name__, nodes, notes=notes)

@@ -119,6 +119,11 @@ def faults(run: Run) -> list[Group]:
     return group_results(result for result in run.results if result is not echo)
 
 
+def fixed_faults(run: Run) -> list[Group]:
+    fixed = run.baseline.fixed if run.baseline else ()
+    return faults(Run(model=run.model, runtime=run.runtime, results=fixed))
+
+
 def regressions(run: Run) -> list[Group]:
     """A whole model that is no longer compared is one only if no other explains it."""
     counting = [group for group in faults(run) if run.counts_against(group.shown)]

@@ -72,7 +72,7 @@ def _finding_lines(run: Run) -> Iterator[Line]:
     for group in groups:
         if group.shown.suppression:
             yield _heading(group, "KNOWN", "bold") + line(f"  {group.shown.suppression}")
-    for group in summary.group_results(run.baseline.fixed if run.baseline else ()):
+    for group in summary.fixed_faults(run):
         was = f"  Before, it {messages.headline(group.finding)}" if group.finding else ""
         yield _heading(group, "FIXED", "bold green") + line(was)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jinja2
 
+from opcheck.reporting.ci.markdown import fenced
 from opcheck.results import messages
 from opcheck.results.records import Finding
 
@@ -54,10 +55,10 @@ def render(
     issue = _TEMPLATES.get_template("issue.md.jinja").render(
         title=what,
         stage=finding.stage,
-        report=_fenced(
+        report=fenced(
             "\n".join([f"{title} {finding.summary}", *messages.details(finding)]), "text"
         ),
-        script=_fenced(script, "python"),
+        script=fenced(script, "python"),
         data=sorted(data),
         versions=versions,
         notes=notes,
@@ -97,8 +98,3 @@ def _script(docstring: str, body: str, telemetry_off: bool = True) -> str:
         telemetry_off=telemetry_off,
         body=body,
     )
-
-
-def _fenced(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.strip()}\n{fence}"

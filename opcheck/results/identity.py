@@ -14,6 +14,8 @@ _LAYER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Place(NamedTuple):
+    """Where a result is, in terms that outlast edits elsewhere."""
+
     sample: str
     module: str
     function: str

@@ -19,6 +19,8 @@ from opcheck.support.errors import InputError
 
 @dataclass(frozen=True)
 class JobFlags:
+    """How many jobs run, where, and within which limits."""
+
     jobs: Annotated[
         int | None, flag("How many jobs run at once (default 1).", "-j", "--jobs", metavar="N")
     ] = None

@@ -9,6 +9,8 @@ from opcheck.cli.flags.groups import flag
 
 @dataclass(frozen=True)
 class ReviewFlags:
+    """The settings to read, and the further files to write."""
+
     settings: Annotated[
         Path | None, flag("Read [tool.opcheck] here, not in pyproject.toml.", metavar="FILE")
     ] = None
@@ -24,6 +26,8 @@ class ReviewFlags:
 
 @dataclass(frozen=True)
 class RegressionFlags(ReviewFlags):
+    """For the commands that take their baseline as a flag."""
+
     baseline: Annotated[
         Path | None, flag("An earlier log. Only what is worse than there counts.", metavar="LOG")
     ] = None

@@ -27,6 +27,8 @@ _LONGEST_MESSAGE = 1000
 
 @dataclass
 class _Alert:
+    """The nodes that fail alike on one line."""
+
     run: Run
     location: Location
     results: list[Result] = field(default_factory=list)
@@ -64,6 +66,8 @@ def encode(runs: Sequence[Run], folder: Path) -> bytes:
 
 
 class _Repository:
+    """The checkout whose files alerts may point to."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._top = next((p for p in (folder, *folder.parents) if (p / ".git").exists()), folder)
@@ -89,7 +93,6 @@ class _Repository:
 
 
 def _alerts(run: Run, repository: _Repository) -> Iterator[_Alert]:
-    """The nodes that fail alike on one line are one alert."""
     echo = echo_of_nodes(run)
     active = [r for r in run.results if r.verdict == "fail" and not r.suppression and r is not echo]
     anywhere = (each for result in active for each in (result.location, *result.stack))

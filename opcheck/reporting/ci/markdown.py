@@ -24,9 +24,8 @@ def encode(runs: Sequence[Run]) -> bytes:
         room = _MOST_DETAIL_CHARACTERS // len(notable)
         if len(text) > room:
             text = text[:room].rpartition("\n")[0] + "\n... The rest is in the log."
-        fence = _backticks(text, 3)
         lines += ["", f"### {_code(run.model)} on {_code(run.runtime)}", ""]
-        lines += [f"{fence}text", text, fence]
+        lines.append(fenced(text, "text"))
     return "\n".join([*lines, ""]).encode()
 
 
@@ -66,6 +65,11 @@ def _has_news(run: Run) -> bool:
 
 def _row(cells: Sequence[object]) -> str:
     return f"| {' | '.join(map(str, cells))} |"
+
+
+def fenced(text: str, language: str) -> str:
+    fence = _backticks(text, 3)
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
 
 
 def _code(text: str) -> str:

@@ -100,13 +100,8 @@ def fault_counts(run: Run) -> Counter[str]:
     """By change since the baseline, with one for each fault."""
     shown = [group.shown for group in summary.faults(run) if not group.shown.suppression]
     counts = Counter(r.change for r in shown if r.verdict == "fail" or r.change == "lost")
-    counts["fixed"] = len(fixed_faults(run))
+    counts["fixed"] = len(summary.fixed_faults(run))
     return counts
-
-
-def fixed_faults(run: Run) -> list[summary.Group]:
-    fixed = run.baseline.fixed if run.baseline else ()
-    return summary.faults(Run(model=run.model, runtime=run.runtime, results=fixed))
 
 
 def _fault(runs: Sequence[Run], counting: Sequence[Card], regressions: Sequence[Card]) -> str:

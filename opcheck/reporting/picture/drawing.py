@@ -24,7 +24,7 @@ _MOST_CAPTIONED_RUNS = 4
 
 
 @dataclass(frozen=True)
-class Subject:
+class Figure:
     """What there is to draw."""
 
     title: str
@@ -35,7 +35,7 @@ class Subject:
     caption: Sequence[str] = ()
 
     @classmethod
-    def of(cls, runs: Sequence[Run]) -> "Subject":
+    def of(cls, runs: Sequence[Run]) -> "Figure":
         """One model, with each node's gravest verdict on any runtime."""
         graph = next((run.graph for run in runs if run.graph), ())
         caption = [
@@ -51,10 +51,10 @@ class Subject:
 class Drawing:
     """A picture of a graph. It shows itself in a notebook."""
 
-    def __init__(self, subject: Subject, selection: Selection) -> None:
-        self._subject = subject
-        self._selection = selection if subject.graph else Selection()
-        self._outline = Outline(subject.graph, subject.marks)
+    def __init__(self, figure: Figure, selection: Selection) -> None:
+        self._figure = figure
+        self._selection = selection if figure.graph else Selection()
+        self._outline = Outline(figure.graph, figure.marks)
         root, opened = self._selection.apply(self._outline)
         self._scene = Scene(self._outline, root, opened, parameters=selection.parameters)
         centre = self._outline.by_name.get(selection.around or "")
@@ -66,7 +66,7 @@ class Drawing:
         """A picture for each subgraph, by its name."""
         parameters = self._selection.parameters
         return {
-            name: Drawing(self._subject, Selection(module=name, parameters=parameters))
+            name: Drawing(self._figure, Selection(module=name, parameters=parameters))
             for name in self._outline.subgraphs
         }
 
@@ -80,20 +80,20 @@ class Drawing:
         return self._encode("svg").decode()
 
     def __repr__(self) -> str:
-        return f"<Drawing of {self._subject.title!r} with {len(self._scene.boxes)} boxes>"
+        return f"<Drawing of {self._figure.title!r} with {len(self._scene.boxes)} boxes>"
 
     def _encode(self, file_format: str) -> bytes:
-        subject, scene = self._subject, self._scene
+        figure, scene = self._figure, self._scene
         part = self._selection.module or self._selection.around
-        title = f"{subject.title}: {part}" if part else subject.title
+        title = f"{figure.title}: {part}" if part else figure.title
         limit = {"size": _LARGEST_INCHES} if file_format in ("png", "pdf") else {}
         source = dot.source(
             scene,
             ids=_readable_ids(scene),
-            boxes=[labels.box_style(box, self._outline, subject.notes) for box in scene.boxes],
+            boxes=[labels.box_style(box, self._outline, figure.notes) for box in scene.boxes],
             frame_style=labels.frame_style,
             defaults={
-                "graph": {**labels.caption_style(title, subject.caption), **limit},
+                "graph": {**labels.caption_style(title, figure.caption), **limit},
                 **labels.DEFAULTS,
             },
         )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcheck.reporting.picture.drawing import Drawing, Subject
+from opcheck.reporting.picture.drawing import Drawing, Figure
 from opcheck.reporting.picture.selection import NotInGraphError, Selection
 from opcheck.results.records import Run
 
@@ -14,18 +14,18 @@ def write_pictures(runs: Sequence[Run], path: Path, selection: Selection) -> lis
     by_model: dict[str, list[Run]] = {}
     for run in runs:
         by_model.setdefault(run.model, []).append(run)
-    subjects = [Subject.of(each) for each in by_model.values() if any(run.graph for run in each)]
-    if len(subjects) < 2:
-        Drawing(subjects[0] if subjects else Subject.of(runs), selection).save(path)
+    figures = [Figure.of(each) for each in by_model.values() if any(run.graph for run in each)]
+    if len(figures) < 2:
+        Drawing(figures[0] if figures else Figure.of(runs), selection).save(path)
         return [path]
 
     written: dict[str, Path] = {}
     refusals = []
-    for index, subject in enumerate(subjects):
-        name = re.sub(r"[^\w-]+", "_", subject.title[:80])
+    for index, figure in enumerate(figures):
+        name = re.sub(r"[^\w-]+", "_", figure.title[:80])
         name = f"{name}.{index}" if name.casefold() in written else name
         try:
-            drawing = Drawing(subject, selection)
+            drawing = Drawing(figure, selection)
         except NotInGraphError as refusal:
             refusals.append(refusal)
             continue

@@ -52,6 +52,8 @@ def is_stored(node: GraphNode) -> bool:
 
 
 class Outline:
+    """A graph's nodes as a tree of modules, with their marks."""
+
     def __init__(self, graph: Sequence[GraphNode], marks: Mapping[str, str]) -> None:
         self.marks = marks
         self.by_name = {node.name: node for node in graph}

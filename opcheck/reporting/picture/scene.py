@@ -47,6 +47,8 @@ class Frame:
 
 
 class Scene:
+    """The boxes, frames and arrows of one view."""
+
     def __init__(
         self, outline: Outline, root: Fold, opened: Collection[Fold], *, parameters: bool = False
     ) -> None:

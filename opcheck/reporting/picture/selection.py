@@ -20,6 +20,8 @@ class NotInGraphError(InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
+    """Which part of a graph to draw, and how far to unfold it."""
+
     depth: int | None = None
     module: str | None = None
     around: str | None = None

@@ -31,7 +31,9 @@ class Graph {
       const troubled = this.#troubled(this.run);
       this.#chooseNext(troubled);
     };
-    byId("find-box").onkeydown = (event) => event.key === "Enter" && this.#find(event.target.value);
+    byId("find-box").addEventListener("keydown", (event) => {
+      if (event.key === "Enter") this.#find(event.target.value);
+    });
     byId("canvas").addEventListener("keydown", (event) => this.#key(event));
     const [worst] = drawable.flatMap((run) => this.#troubled(run)).sort(newsFirst);
     this.#start(worst?.run ?? drawable[0]);
