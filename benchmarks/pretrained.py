@@ -88,15 +88,23 @@ def bert_with_tanh_gelu():
     return model, args, {"custom_translation_table": {torch.ops.aten.gelu.default: tanh_gelu}}
 
 
-def llama_8b_without_weights():
+def _llama_without_weights(name, hidden, inner, layers, heads):
     config = transformers.LlamaConfig(
         vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
         num_key_value_heads=8,
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).half()
-    return _text_model(model, "Llama8B", dynamic=False, length=16, use_cache=False)
+    return _text_model(model, name, dynamic=False, length=16, use_cache=False)
+
+
+def llama_8b_without_weights():
+    return _llama_without_weights("Llama8B", 4096, 14336, 32, 32)
+
+
+def llama_70b_without_weights(layers=80):
+    return _llama_without_weights("Llama70B", 8192, 28672, layers, 64)

@@ -1,8 +1,9 @@
 """What the checks cost. Every figure is a median, and every ratio is from one process.
 
-Arguments choose parts: flag, nodes, memory, scaling, help, sweep. By default all run.
+Arguments choose parts: flag, nodes, fresh, scaling, help, sweep. By default all run.
 """
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -61,15 +62,30 @@ def export(model, args, checked):
     return program
 
 
+def cpu_seconds():
+    """Of this process, and of the children that have ended."""
+    return sum(os.times()[:4])
+
+
 def flag():
     ratios = []
     for name in MODELS:
         model, args = build(name)
-        actions = [lambda c=c, m=model, a=args: export(m, a, c) for c in (False, True)]
-        seconds(actions[0])
-        plain, checked = medians(*actions)
+        used = {False: [], True: []}
+
+        def measured(checked, model=model, args=args, used=used):
+            start = cpu_seconds()
+            export(model, args, checked)
+            used[checked].append(cpu_seconds() - start)
+
+        seconds(lambda: export(model, args, False))  # noqa: B023
+        plain, checked = medians(lambda: measured(False), lambda: measured(True))
         ratios.append(checked / plain)
-        print(f"flag {name}: plain {plain:.1f} s, checked {checked:.1f} s, ratio {ratios[-1]:.2f}")
+        cpu = [statistics.median(used[checked]) for checked in (False, True)]
+        print(
+            f"flag {name}: plain {plain:.1f} s, checked {checked:.1f} s, ratio {ratios[-1]:.2f};"
+            f" CPU {cpu[0]:.1f} s and {cpu[1]:.1f} s"
+        )
     print(f"flag: geometric mean {statistics.geometric_mean(ratios):.2f}")
 
 
@@ -106,28 +122,28 @@ def nodes_of(name):
     )
 
 
-def peak_gb(name, checked):
-    """Of a fresh process and its workers. Pages that they share are counted once."""
+def fresh_process(name, checked):
+    """Its seconds, and its peak GB with all its children. Pages that they share count once."""
     arguments = [sys.executable, "-m", "benchmarks.speed", "--once", name, str(int(checked))]
-    child, peak = psutil.Popen(arguments), 0
+    start, child, peak = time.perf_counter(), psutil.Popen(arguments), 0
     while child.poll() is None:
-        try:
+        with contextlib.suppress(psutil.Error):
             family = [child, *child.children(recursive=True)]
             peak = max(peak, sum(process.memory_full_info().pss for process in family))
-        except psutil.Error:
-            pass
-        time.sleep(0.03)
+        time.sleep(0.25)
     if child.returncode:
         raise SystemExit(f"{name} failed")
-    return peak / 1e9
+    return time.perf_counter() - start, peak / 1e9
 
 
-def memory():
+def fresh():
     for name in MODELS:
         weights = sum(p.numel() * p.element_size() for p in build(name)[0].parameters()) / 1e9
-        plain, checked = peak_gb(name, False), peak_gb(name, True)
-        allowed = plain + 2 * weights + 0.5
-        print(f"memory {name}: plain {plain:.2f} GB, checked {checked:.2f}, allowed {allowed:.2f}")
+        (short, plain), (long, checked) = fresh_process(name, False), fresh_process(name, True)
+        print(
+            f"fresh {name}: {short:.1f} s and {long:.1f} s, ratio {long / short:.2f}; plain"
+            f" {plain:.2f} GB, checked {checked:.2f}, allowed {plain + 2 * weights + 0.5:.2f}"
+        )
 
 
 def stack(layers, batch):
@@ -151,7 +167,7 @@ def scaling():
         programs = [torch.onnx.export(*build(name)) for name in STACKS]
     base, deep, wide = medians(*(lambda p=program: opcheck.check(p) for program in programs))
     print(f"scaling: {base:.2f} s; 10 times the layers {deep / base:.1f} times as long")
-    growth = peak_gb("wide", True) / peak_gb("base", True)
+    growth = fresh_process("wide", True)[1] / fresh_process("base", True)[1]
     print(f"scaling: 10 times the batch {wide / base:.1f} times as long, {growth:.1f} the memory")
 
 
@@ -170,7 +186,7 @@ def sweep():
 PARTS = {
     "flag": flag,
     "nodes": nodes,
-    "memory": memory,
+    "fresh": fresh,
     "scaling": scaling,
     "help": help_time,
     "sweep": sweep,

@@ -59,17 +59,18 @@ def test_a_tanh_gelu_in_bert_fails_exactly_its_twelve_nodes():
     assert {Path(result.location.path).name for result in failing} == {"activations.py"}
 
 
-def test_an_8b_llama_without_weights_in_under_8_gb():
-    target = f"{PROJECT / 'benchmarks' / 'pretrained.py'}:llama_8b_without_weights"
+def test_a_70b_llama_without_weights_in_under_8_gb():
+    target = f"{PROJECT / 'benchmarks' / 'pretrained.py'}:llama_70b_without_weights"
     child = psutil.Popen([sys.executable, "-m", "opcheck", "check", target, "-o", "log.sarif"])
     peak = 0
     while child.poll() is None:
         try:
             family = [child, *child.children(recursive=True)]
-            peak = max(peak, sum(process.memory_info().rss for process in family))
-        except psutil.NoSuchProcess:
+            # Pages that forks share count once.
+            peak = max(peak, sum(process.memory_full_info().pss for process in family))
+        except psutil.Error:
             pass
-        time.sleep(0.02)
+        time.sleep(0.1)
     print(f"peak memory: {peak / 1e9:.2f} GB")
 
     assert child.returncode == 0

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import opcheck
 from opcheck.fx.program import Program
+from opcheck.probes import narrowed
 from opcheck.probes.materialized import Materializer
 from opcheck.probes.symbols import Sizes
 from tests.support import Function, aten, check, fails, randn
@@ -98,6 +99,19 @@ def test_made_up_inputs_find_what_the_example_hides():
     (result,) = fails(check(lambda x: functional.hardtanh(x, 0, 6), randn(99), table=no_ceiling))
 
     assert (result.probe, result.level) == ("materialized", "error")
+
+
+def test_a_huge_weight_is_made_up_at_a_part_of_its_width_and_the_pass_says_so(monkeypatch):
+    monkeypatch.setattr(narrowed, "_MOST_BYTES", 2000)
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Embedding(90, 8), torch.nn.Linear(8, 90))
+        args = (torch.zeros(3, dtype=torch.int64),)
+    no_bias = {aten.linear.default: lambda x, w, b: op.Gemm(x, w, transB=1)}
+
+    embedding, linear, _ = check(model, *args, table=no_bias).results
+
+    assert "had 45 of its 90 slices" in embedding.message
+    assert linear.mismatch.total == 3 * 30
 
 
 def branches_on_size(x):

@@ -15,6 +15,7 @@ class Observed:
     failures: list[Failure] = field(default_factory=list)
     compared_on: dict[str, None] = field(default_factory=dict)
     bypass: Inconclusive | None = None
+    remark: str = ""
     negative_in: dict[int, bool] = field(default_factory=dict)
     """By slot, for integer inputs that no user input can change: whether any was below zero."""
     constants: dict[int, Any] = field(default_factory=dict)
@@ -35,5 +36,7 @@ class Observed:
             self.compared_on[probe] = None
         elif self.bypass is None or self.bypass.rule is rules.NO_VALID_INPUTS:
             self.bypass = seen
+        if isinstance(seen, Match) and probe == "materialized":
+            self.remark = seen.remark
         if isinstance(seen, Failure):
             add_failure(self.failures, seen)

@@ -14,6 +14,7 @@ from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.probes import crash_guard, edge
 from opcheck.probes.materialized import ImpossibleSizes, bytes_needed
+from opcheck.probes.narrowed import narrowed
 from opcheck.probes.resampled import resampled
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.symbols import Sizes, symbols_in
@@ -104,6 +105,8 @@ class MadeUpProbes:
     ) -> Outcome:
         """Enter the outcome on ordinary values of these sizes."""
         nodes, seen = self._nodes, self._nodes.observed[sites[0]]
+        is_twin = call is not sites[0].call
+        call, remark = narrowed(call, sizes)
         if refusal := nodes.runner.too_large(bytes_needed(call, sizes)):
             nodes.enter(sites, probe, refusal)
             return refusal
@@ -115,7 +118,8 @@ class MadeUpProbes:
         is_guess = seen.example is None and not self._materializer.knows_domain(call)
         if isinstance(outcome, Differs) and is_guess and outcome.rule not in _WHATEVER_THE_INPUTS:
             outcome = _UNKNOWN_DOMAIN
-        is_twin = call is not sites[0].call
+        if remark and isinstance(outcome, Match):
+            outcome = Match(remark)
         if not is_twin or (isinstance(outcome, Differs) and outcome.rule is rules.WRONG_VALUES):
             nodes.enter(sites, probe, outcome, case, trigger, made_up=seen.example is None)
         return outcome

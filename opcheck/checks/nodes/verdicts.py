@@ -50,7 +50,9 @@ class Verdicts:
         failures, compared_on = self._weighed(site), tuple(observed.compared_on)
         excuse = self._excuse(site, failures)
         if compared_on and not failures and not excuse:
-            return messages.passed(rules.NODE_PASS, "node", compared_on=compared_on, **fields)
+            return messages.passed(
+                rules.NODE_PASS, "node", observed.remark, compared_on=compared_on, **fields
+            )
 
         fields.update(
             called=source.called_function(site.node, call.op),
