@@ -193,3 +193,25 @@ def test_an_untrue_declared_size_is_opened():
     assert report.ok
     assert onnx.load("fixed.onnx").graph.output[0].type.tensor_type.shape.dim[0].dim_param
     assert_right(model, randn(6, 2, 3))
+
+
+def test_an_in_place_op_is_kept_from_a_wrong_type_promotion():
+    def model(x):
+        y = x * 2
+        y /= 100000.0
+        return y
+
+    x = randn(4, dtype=torch.float16) * 8000
+    assert changes(fix(model, x))
+    assert_right(model, x)
+
+
+def test_an_opset_that_conversion_misses_is_reached_by_the_other_exporter():
+    def model(x):
+        return functional.pad(x, (1, 2), mode="reflect").mean(1)
+
+    export = {"opset_version": 13, "output_names": ["y"], **dynamic(0)}
+    assert fix(model, randn(2, 3, 5), export=export, fail_on="warning").ok
+    values, opset = interface("fixed.onnx")
+    assert (values[-1].name, opset) == ("y", 13)
+    assert_right(model, randn(4, 3, 5))

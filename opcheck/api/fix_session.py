@@ -69,7 +69,7 @@ def mended(target: Target, options: Options, file: Path) -> Outcome:
     options = with_example(options)
     if traced.is_traced(target):
         return fixing_traced.mended(target, options, file, _searched)
-    return _searched(target, options, file)
+    return fixing_traced.at_the_opset(target, options, _searched(target, options, file))
 
 
 def _searched(target: Target, options: Options, file: Path) -> Outcome:

@@ -1,4 +1,4 @@
-"""A wrong TorchScript export is mended by the other exporter, with the same inputs and outputs."""
+"""Mending one exporter's file by the other exporter, with the same inputs and outputs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,6 +60,27 @@ def mended(
     return _with(
         before, Mending(unmended=unmended, timed_out=tried.timed_out, bytes_after=size)
     ), old
+
+
+def at_the_opset(target: Target, options: Options, outcome: Outcome) -> Outcome:
+    """TorchScript writes old opsets itself, where the conversion of a newer one fails."""
+    report, old = outcome
+    if old is None or report.ok or not _misses_the_opset(report):
+        return outcome
+    if not isinstance(target.model, torch.nn.Module):
+        return outcome
+    (new := old.parent.with_name("traced") / old.name).parent.mkdir()
+    settings = {name: target.export_kwargs.get(name) for name in ("kwargs", "opset_version")}
+    settings |= {"f": new, "dynamo": False, **interface.as_traced_export(old)}
+    after = traced.check_traced(replace(target, export_kwargs=settings), options)
+    # Even a warning may mean that the tracer has baked a value in.
+    is_clean = after.ok and all(result.verdict != "fail" for result in after.results)
+    if not (is_clean and interface.is_alike(new, old)):
+        return outcome
+    done = "Exported with dynamo=False, which reaches the opset"
+    change = Change(op=changes.WHOLE_MODEL, done=done, snippet=_SNIPPET.replace("True", "False"))
+    sizes = {"bytes_before": size_of(old), "bytes_after": size_of(new)}
+    return _with(after, Mending(changes=(change,), **sizes)), new
 
 
 def _with_the_same_interface(target: Target, options: Options, new: Path, old: Path) -> Outcome:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from opcheck.fx.graph import Graph, Site
 from opcheck.support.errors import causes
 
-_ORIGIN = "opcheck_origin"
+_ORIGIN, _KEPT = "opcheck_origin", "opcheck_kept"
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -58,15 +58,29 @@ def origin_of_error(error: BaseException) -> str | None:
 def can_keep(site: Site) -> bool:
     call = site.call
     outputs = call.output if isinstance(call.output, tuple | list) else [call.output]
-    is_op = isinstance(call.target, torch._ops.OpOverload)
-    return is_op and not call.target._schema.is_mutable and all(map(torch.is_tensor, outputs))
+    return _without_writing(call.target) is not None and all(map(torch.is_tensor, outputs))
+
+
+def was_kept(node: torch.fx.Node) -> bool:
+    return _KEPT in node.meta
+
+
+def _without_writing(op: Any) -> Any:
+    """The op itself, or the one that returns what an in-place op writes."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    if not op._schema.is_mutable:
+        return op
+    namespace, name, overload = str(op).split(".")
+    packet = name.endswith("_") and getattr(getattr(torch.ops, namespace), name[:-1], None)
+    return getattr(packet, overload, None)
 
 
 class _HiddenCall:
     """An op and its arguments, but for the tensors and symbols that the opaque op is given."""
 
     def __init__(self, site: Site, args: Any, kwargs: Any) -> None:
-        self.name, self.target = site.node.name, site.call.target
+        self.name, self.target = site.node.name, _without_writing(site.call.target)
         self.is_single = torch.is_tensor(site.call.output)
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.tensors = [leaf for leaf in self._leaves if torch.is_tensor(leaf)]
@@ -112,6 +126,8 @@ def _hidden(sites: list[Site]) -> Iterator[None]:
         def kept(*args: Any, **kwargs: Any) -> Any:
             _calls.append(call := _HiddenCall(site, args, kwargs))
             outputs = _opaque_op()(len(_calls) - 1, call.tensors, call.scalars)
+            if call.target is not site.call.target:
+                return args[0].copy_(outputs[0])
             return outputs[0] if call.is_single else type(site.call.output)(outputs)
 
         return kept
@@ -134,6 +150,7 @@ def _reveal(node: Any, owner: ExportedProgram | None) -> None:
         real = node.graph.create_node("call_function", call.target, args, kwargs, call.name)
     real.meta.update(node.meta, val=tuple(node.meta["val"]))
     real.meta.pop("torch_fn", None)
+    real.meta[_KEPT] = True
     node.replace_all_uses_with(real)
     node.graph.erase_node(node)
     if call.is_single:

@@ -71,9 +71,9 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
     elif cure:
         done, added = cure.done, cure.added_nodes
         # The user has no call to replace where the node is only a piece of theirs.
-        is_whole = origin is not None and origin.call.family == site.call.family
+        is_whole = origin is not None and origin.call.family.rstrip("_") == site.call.family
         snippet = cure.snippet if is_whole or cure.snippet.startswith("del ") else ""
-    elif origin and origin.name in plan.kept:
+    elif kept_calls.was_kept(site.node):
         done = graph_search.KEPT
     else:
         return None

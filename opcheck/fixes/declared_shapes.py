@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
+from opcheck.checks.model.declared_shapes import size_of
+
 OutputAxis = tuple[int, int]
 
 
@@ -34,6 +36,6 @@ def untrue_axes(
     }
     for index, (value, shape) in enumerate(zip(model.graph.outputs, outputs, strict=False)):
         for axis, (declared, size) in enumerate(zip(value.shape or (), shape, strict=False)):
-            claimed = declared if isinstance(declared, int) else named.get(str(declared), size)
+            claimed = declared if isinstance(declared, int) else size_of(declared, named, size)
             if claimed != size:
                 yield index, axis

@@ -12,6 +12,31 @@ def opset_of(file: Path) -> int | None:
     return ir.load(file).opset_imports.get("")
 
 
+def as_traced_export(file: Path) -> dict[str, Any]:
+    """The arguments with which the TorchScript exporter names all as this file does."""
+    graph = ir.load(file).graph
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    axes = {
+        value.name: {axis: str(size) for axis, size in sizes if not isinstance(size, int)}
+        for value in (*inputs, *graph.outputs)
+        for sizes in [enumerate(value.shape or ())]
+    }
+    return {
+        "input_names": [value.name for value in inputs],
+        "output_names": [value.name for value in graph.outputs],
+        "dynamic_axes": {name: named for name, named in axes.items() if named},
+    }
+
+
+def is_alike(file: Path, other: Path) -> bool:
+    """Whether both take and give the same names and dtypes."""
+    one, two = (
+        [(value.name, value.dtype) for value in (*graph.inputs, *graph.outputs)]
+        for graph in (ir.load(file).graph, ir.load(other).graph)
+    )
+    return one == two
+
+
 def conform(file: Path, like: Path, destination: Path, dynamic_axes: Mapping[str, Any]) -> bool:
     """Writes the file with the other's names. False if their inputs or outputs differ in kind."""
     model, old = ir.load(file), ir.load(like).graph

@@ -48,12 +48,12 @@ def contradiction(
 
 def _is_true(declared: ir.Shape, shape: Shape, named: dict[str, int]) -> bool:
     return len(declared) == len(shape) and all(
-        (dim < 0 or dim == size) if isinstance(dim, int) else _size_of(dim, named, size) == size
+        (dim < 0 or dim == size) if isinstance(dim, int) else size_of(dim, named, size) == size
         for dim, size in zip(declared, shape, strict=True)
     )
 
 
-def _size_of(dim: ir.SymbolicDim, named: dict[str, int], otherwise: int) -> int:
+def size_of(dim: ir.SymbolicDim, named: dict[str, int], otherwise: int) -> int:
     if not dim.value:
         return otherwise
     if dim.value.isidentifier():
