@@ -159,9 +159,10 @@ class Attention(nn.Module):
     def __init__(self, clones=False):
         super().__init__()
         self.bias, self.clones = nn.Parameter(randn(1, 3, 5, 5)), clones
+        self.linear = nn.Linear(4, 4)
 
     def forward(self, x):
-        q = x.sin().transpose(1, 2)
+        q = self.linear(x).sin().transpose(1, 2)
         mixed = F.scaled_dot_product_attention(q, q, q, attn_mask=self.bias).transpose(1, 2)
         if self.clones:
             mixed = mixed.clone(memory_format=torch.contiguous_format)

@@ -99,8 +99,7 @@ def add_cure_for_sizes(checked: Checked, record: RunRecord) -> None:
     for index, result in enumerate(record.results):
         if failure.finding in result.findings:
             findings = tuple(cured.finding if f == failure.finding else f for f in result.findings)
-            result = replace(result, findings=findings)
-            record.results[index] = replace(result, message=messages.fail_message(result))
+            record.results[index] = messages.worded(replace(result, findings=findings))
 
 
 def _with_cure(
