@@ -163,7 +163,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         q = self.linear(x).sin().transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(q, q, q, attn_mask=self.bias).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q, q, q, attn_mask=self.bias * 2).transpose(1, 2)
         if self.clones:
             mixed = mixed.clone(memory_format=torch.contiguous_format)
         flat = mixed.reshape(2, 5, -1)

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     UNKNOWN_TYPE = enum.auto()
     FROZEN_SIZE = enum.auto()
     DYNAMIC_SHAPES = enum.auto()
+    STRIDES = enum.auto()
     OTHER = enum.auto()
 
 
@@ -130,6 +131,7 @@ def from_decomposition(error: BaseException) -> Blocker:
     kind, meaning = Kind.OTHER, "torch fails to rewrite a call in simpler ops"
     advice = "The model is not at fault. Write the call another way, or run opcheck fix."
     if re.search(r"Cannot view a tensor|view size is not compatible", _text_of(error)):
+        kind = Kind.STRIDES
         meaning = "torch makes a reshape into a view, which the tensor's strides do not allow"
         advice = (
             "The model is not at fault. Put .clone(memory_format=torch.contiguous_format) before"

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from opcheck.checks.blocked.trial import Trial, is_right
+from opcheck.checks.blocked.trial import Trial, is_right, is_right_when_traced
 from opcheck.checks.blockers import Blocker, Kind, registration
 from opcheck.config.options import Options
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import containers, source, tensors
 from opcheck.isolation.forking import isolated
+from opcheck.isolation.link import Died
 from opcheck.probes.shapes import resized_along
 from opcheck.results.cures import Cure
 from opcheck.routes.by_module import EagerRun, ModuleCall, run_eagerly
@@ -60,17 +61,22 @@ def find_cure(
         if kinds <= {Kind.FROZEN_SIZE, Kind.OTHER}:
             change = "torch.export.export(..., strict=True), and that program as the model"
             ideas.append(_Idea(change, lambda: is_right(replace(trial, strict=True))))
+        ideas.append(_traced(trial, subject, blockers))
     working = (idea for idea in ideas if _works(idea, deadline - time.monotonic()))
     return next((Cure(change=idea.change) for idea in working), None)
 
 
 def _works(idea: _Idea, seconds: float) -> bool:
-    try:
-        with debug.timed(f"trying {idea.change}"):
-            return seconds > 0 and isolated(idea.works, seconds)
-    except Exception as error:  # Most ideas end so: the export still raises.
-        debug.note_error(f"while trying {idea.change}", error)
-        return False
+    def attempt() -> bool:
+        try:
+            return idea.works()
+        except Exception as error:  # Most ideas end so: the export still raises.
+            debug.note_error(f"while trying {idea.change}", error)
+            return False
+
+    with debug.timed(f"trying {idea.change}"), contextlib.suppress(Died):
+        return seconds > 0 and isolated(attempt, seconds)
+    return False
 
 
 def _registrations(trial: Trial, run: EagerRun) -> Iterator[_Idea]:
@@ -99,6 +105,13 @@ def _larger_example(trial: Trial, subject: Subject) -> Iterator[_Idea]:
         options = replace(trial.options, inputs=(*trial.options.inputs, (*args, kwargs)))
         larger = replace(trial, arguments=pytree.tree_unflatten(leaves, structure), options=options)
         yield _Idea(f"an example of size 2 in {' and '.join(names)}", lambda: is_right(larger))
+
+
+def _traced(trial: Trial, subject: Subject, blockers: Sequence[Blocker]) -> _Idea:
+    lines = [blocker.line for blocker in blockers if blocker.kind is Kind.VALUE_IN_PYTHON]
+    declared = subject.declared_dims
+    change = "dynamo=False" + (", and the dynamic dimensions in dynamic_axes" if declared else "")
+    return _Idea(change, lambda: is_right_when_traced(trial, declared, lines))
 
 
 def _flips(trial: Trial, run: EagerRun, blockers: Sequence[Blocker]) -> Iterator[_Idea]:

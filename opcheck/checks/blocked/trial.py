@@ -1,24 +1,35 @@
 """Exporting a model in another way, and checking that export as any other."""
 
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
+from opcheck.checks.file.pipeline import check_file
+from opcheck.checks.file.request import FileCheck
 from opcheck.checks.pipeline import check_export
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import DEFAULT_PROBES, Options
 from opcheck.exporter import compat
+from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.exporter.step_hook import graphs_of_export
 from opcheck.exporter.steps import Arguments, Exporter
+from opcheck.fx import source, tensors
 from opcheck.fx.program import Program
 from opcheck.report import Report
+from opcheck.results.base import Location
 from opcheck.routes.by_module import ModuleCall, skipped
 from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host
 from opcheck.routes.dynamo import DynamoRoute
 from opcheck.routes.subject import Subject
 from opcheck.runtimes.worker.client import Worker
+from opcheck.support.progress import no_progress
 
 # Only these decide what the graph is. The others name things, or write files.
 _KEPT_SETTINGS = ("opset_version", "custom_translation_table", "optimize")
@@ -65,6 +76,51 @@ def is_right(trial: Trial) -> bool:
         route = DynamoRoute(exporter, host, lambda: captured, lambda: host.save(exported.model))
         check_export(subject, route, worker, record, explains=False)
     return _passes(record.report())
+
+
+def is_right_when_traced(
+    trial: Trial,
+    declared: Mapping[tuple[int, int | None], DeclaredDim],
+    reading_values: Sequence[Location | None],
+) -> bool:
+    """A trace keeps what the lines ``reading_values`` saw, though few inputs may show that."""
+    args, kwargs = trial.arguments
+    leaves = enumerate(tensors.leaves(trial.arguments))
+    names = {leaf: f"input_{leaf}" for leaf, value in leaves if torch.is_tensor(value)}
+    axes: dict[str, dict[int, str]] = {}
+    for (leaf, axis), dim in declared.items():
+        if axis is None:
+            return False
+        axes.setdefault(names[leaf], {})[axis] = dim.name or f"size_{leaf}_{axis}"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "traced.onnx")
+        with _refusing(reading_values):
+            torch.onnx.export(
+                trial.model,
+                args,
+                path,
+                kwargs=kwargs,
+                dynamo=False,
+                opset_version=trial.exporter.settings.get("opset_version"),
+                input_names=list(names.values()),
+                dynamic_axes=axes,
+            )
+        request = FileCheck(trial.model, args, kwargs, path, "trial", traced=True)
+        return _passes(check_file(request, _with_all_probes(trial.options), no_progress))
+
+
+@contextlib.contextmanager
+def _refusing(lines: Sequence[Location | None]) -> Iterator[None]:
+    """The tracer warns of each value that it makes a constant. On these lines, that raises."""
+
+    def refuse(message: Any, category: type[Warning], *where: Any) -> None:
+        if category is torch.jit.TracerWarning and source.own_line(source.live_stack()) in lines:
+            raise RuntimeError(f"the trace would keep the example's values: {message}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = refuse  # type: ignore[assignment]
+        yield
 
 
 def _captured(trial: Trial, subject: Subject) -> torch.export.ExportedProgram:
