@@ -8,6 +8,7 @@ from opcheck.api.checking import check, export
 from opcheck.api.comparing import compare
 from opcheck.api.drawing import draw
 from opcheck.api.fixing import fix
+from opcheck.api.inputs import register_container
 from opcheck.api.legacy import ExportOptions, dynamo_export
 from opcheck.api.watching import watch
 from opcheck.config.options import Options
@@ -32,5 +33,6 @@ __all__ = [
     "dynamo_export",
     "export",
     "fix",
+    "register_container",
     "watch",
 ]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.api import comparing, fix_session, listeners, traced
+from opcheck.api.inputs import with_own_arguments
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
@@ -135,7 +136,7 @@ def checked_export(
 
     require_apart([options.log], models=[settings.get("f")])
     target = completed(Target(model, args, settings))
-    export = functools.partial(run_export, model, args, **settings)
+    export = functools.partial(run_export, model, target.args, **target.export_kwargs)
     with listeners.checking():
         if traced.is_traced(target):
             outcome, report = traced.export_and_compare(target, options, export)
@@ -184,9 +185,10 @@ def require_good_input(report: Report) -> Report:
 
 
 def completed(target: Target) -> Target:
-    """With its name and its origin, which may be a line of the caller's."""
+    """With its inputs, its name and its origin, which may be a line of the caller's."""
     from opcheck.fx.source import origin_of
 
+    target = with_own_arguments(target)
     model = getattr(target.model, "exported_program", target.model)
     name = type(model).__name__
     if isinstance(file := target.export_kwargs.get("f"), str | os.PathLike):

@@ -146,12 +146,12 @@ class ModuleRunner:
 @contextlib.contextmanager
 def _symbolic_functions() -> Iterator[dict[str, Location | None]]:
     found: dict[str, Location | None] = {}
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    apply = vars(torch.autograd.Function)["apply"]
 
     def noted(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(cls, "symbolic") and cls.__name__ not in found:
             found[cls.__name__] = source.origin_of(None)
-        return apply(cls, *args, **kwargs)
+        return apply.__get__(None, cls)(*args, **kwargs)
 
     with mock.patch.object(torch.autograd.Function, "apply", classmethod(noted)):
         yield found

@@ -216,7 +216,7 @@ class Search:
     def _explain(self, blocked: Blocked, record: RunRecord) -> list[Failure]:
         record.runtime = self._worker.describe()
         how = blocked.stage, blocked.error, self._worker, record, self._link
-        failures = check_blocked(self._subject, *how)
+        failures = check_blocked(self._subject, *how).failures
         self._tried |= {each.key: _TRIED_IN_PYTORCH for each in failures if not each.op}
         return failures
 
