@@ -270,6 +270,7 @@ def test_values_stand_under_their_own_line_and_a_reproduction_comes_whole(page):
         assert {name: archive.read(name) for name in archive.namelist()} == files
 
 
+@pytest.mark.slow
 def test_reasons_redaction_and_a_model_that_does_not_load_are_told_truly(page):
     whole = logs.model_fail("sin", rule=rules.MODEL_ERROR)
     run = logs.run(logs.fail(suppression="we rescale"), logs.ok("sin", location=logs.at()), whole)
@@ -299,6 +300,7 @@ def test_the_graph_is_one_stop_for_tab_and_keys_and_back_find_the_way(page):
     expect(page.locator("#inspector h3")).to_contain_text("mlp_3_7")
 
 
+@pytest.mark.slow
 def test_an_address_opens_its_finding_and_the_graph_stays_in_sight(page):
     visit(page, FAULTY, decoder(1, 2, ["attention_0_0"], "Other"), fragment="#finding-2")
     expect(page.locator("#finding-2")).to_have_attribute("open", "")
@@ -310,6 +312,7 @@ def test_an_address_opens_its_finding_and_the_graph_stays_in_sight(page):
     expect(box(page, "output")).to_be_in_viewport()
 
 
+@pytest.mark.slow
 def test_no_column_of_the_table_is_cut_off(page):
     page.set_viewport_size({"width": 1920, "height": 1080})
     long = {"module": "model.decoder.layers.11.cross_attention.output", "change": "unchanged"}

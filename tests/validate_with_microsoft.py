@@ -8,6 +8,9 @@ from pathlib import Path
 
 import torch
 
+from opcheck import Report
+from opcheck.baselines.diff import compared
+from tests.drawn import mended, quantized
 from tests.support import Mlp, check, randn
 from tests.test_sarif import TABLE, Mixed
 
@@ -26,6 +29,7 @@ def main(validator, schema, folder):
         "clean": check(Mlp(), randn(2, 8)),
         "raised": check(lambda x: torch.cumprod(x, 0), randn(3)),
     }
+    reports["night"] = compared(reports["mixed"], Report((quantized(), mended())))
     for name, report in reports.items():
         report.save(folder / f"{name}.sarif")
     (folder / "offline.xml").write_text(OFFLINE)

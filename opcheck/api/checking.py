@@ -13,6 +13,7 @@ from typing import Any
 
 from opcheck.api import comparing, fix_session, listeners, traced
 from opcheck.api.inputs import with_own_arguments
+from opcheck.api.line_edits import with_line_edits
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
@@ -145,7 +146,7 @@ def checked_export(
                 outcome, report = export_and_check(target, [options], export, progress)
     if options.fix:
         outcome, report = fix_session.mend_export(target, options, own, outcome, report)
-    report = suppressed(report, own)
+    report = suppressed(with_line_edits(report), own)
     for listener in listeners.listeners:
         listener(report)
     for follower in listeners.followers:

@@ -180,7 +180,8 @@ def coverage_sentence(run: Run) -> str:
     if model is None or not model.compared_on:
         whole = "was not compared"
     else:
-        whole = "was compared and " + ("matches" if model.verdict == "pass" else "fails")
+        outcome = "has warnings" if model.level == "warning" else "fails"
+        whole = f"was compared and {'matches' if model.verdict == 'pass' else outcome}"
     coverage = percent(counts["pass"] + counts["fail"], counts.total())
     return (
         f"{counts.total()} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"

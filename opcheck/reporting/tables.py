@@ -40,7 +40,7 @@ def _cell(results: Sequence[Result]) -> str:
 
 def sweep_table(runs: Sequence[Run]) -> Iterator[str]:
     """A long table leaves out the ops that never fail."""
-    counts = [
+    counts: list[Counter[tuple[str | None, str]]] = [
         Counter((r.op, "mended" if r.mended else r.verdict) for r in run.nodes) for run in runs
     ]
     ops = sorted({str(op) for count in counts for op, _ in count})

@@ -1,11 +1,9 @@
 """JSON that can hold a file name that is not UTF-8, which msgspec's own cannot."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-
-T = TypeVar("T")
 
 
 def encode(value: Any) -> bytes:
@@ -15,5 +13,5 @@ def encode(value: Any) -> bytes:
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
-def decode(text: bytes | str, kind: type[T]) -> T:
+def decode(text: bytes | str, kind: Any) -> Any:
     return msgspec.convert(json.loads(text), kind)

@@ -60,7 +60,7 @@ def main() -> None:
     lifeline = take_stdin()
     threading.Thread(target=_leave_with_the_runner, args=(lifeline, scratch), daemon=True).start()
 
-    job = json_text.decode((scratch / JOB_FILE).read_bytes(), Job)
+    job: Job = json_text.decode((scratch / JOB_FILE).read_bytes(), Job)
     status = 0
     try:
         pkgutil.resolve_name(job.function)(**job.arguments).save(scratch / LOG_FILE)

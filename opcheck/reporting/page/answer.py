@@ -11,6 +11,7 @@ from opcheck.reporting.summary import counted
 from opcheck.results import rules
 from opcheck.results.records import Run
 from opcheck.results.statuses import gravest_status
+from opcheck.support.paths import pure
 
 _NO_ANSWER = {2: "The input is bad", 3: "The check is incomplete", 4: "Too little was checked"}
 
@@ -144,7 +145,8 @@ def _no_fault(runs: Sequence[Run], cards: Sequence[Card]) -> str:
 def _subject(runs: Sequence[Run]) -> str:
     models = list(dict.fromkeys(run.model for run in runs))
     what = models[0] if len(models) == 1 else counted(len(models), "model")
-    what += f" ({runs[0].file})" if len(models) == 1 and runs[0].file else ""
+    if len(models) == 1 and (file := runs[0].file):
+        what = file if pure(file).stem == what else f"{what} ({file})"
     what = "Operator sweep" if any(run.sweep for run in runs) else what
     runtimes = ", ".join(dict.fromkeys(run.runtime for run in runs))
     return f"{what} on {runtimes}" if runs else "An empty log"
