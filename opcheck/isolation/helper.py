@@ -30,7 +30,7 @@ from opcheck.isolation import forking
 from opcheck.isolation.link import Link
 from opcheck.isolation.modes import Modes
 from opcheck.support.errors import root_cause
-from opcheck.support.processes import child_environment
+from opcheck.support.processes import child_environment, out_of_reach_of_ctrl_c
 
 _is_helper = False
 
@@ -53,6 +53,7 @@ class Helper:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     env={**child_environment(), forking.NO_FORK: "1"},
+                    **out_of_reach_of_ctrl_c(),
                 )
             )
             stack.callback(self._child.kill)

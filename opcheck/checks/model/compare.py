@@ -23,7 +23,7 @@ from opcheck.results import rules
 from opcheck.routes.candidates import Candidate, EagerCandidate
 
 # A runtime that the user asked to compute in one of these rounds as a model in it would.
-_HINTED = {"f16": torch.float16, "bf16": torch.bfloat16}
+_HINTED = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float16}
 
 
 class Comparison:
