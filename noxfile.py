@@ -9,7 +9,7 @@ import nox
 nox.options.sessions = ["tests", "lint", "types"]
 nox.options.reuse_venv = "yes"
 
-# The oldest supported release. Where a small CPU build is on offer, pip takes that.
+# The release that the figures and baselines are for. Where a small CPU build is on offer, pip takes that.
 TORCH = "torch==2.13.0"
 PROJECT = Path(__file__).parent
 
@@ -102,6 +102,14 @@ def nightly(session):
 def newest(session):
     """The quick tests on the newest torch. Needs uv."""
     session.install("-e", ".[test]")
+    session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session(python="3.11", reuse_venv=False)
+def oldest(session):
+    """The quick tests on the oldest release of every dependency that pyproject.toml allows."""
+    dependencies = nox.project.load_toml(PROJECT / "pyproject.toml")["project"]["dependencies"]
+    session.install(*(each.replace(">=", "==") for each in dependencies), "-e", ".[test]")
     session.run("pytest", "-n", "2", *session.posargs)
 
 

@@ -278,5 +278,5 @@ def test_a_torch_that_moved_a_private_name_still_exports():
     finished = python("export.py")
 
     assert "status 3" in finished.stdout
-    assert finished.stderr.count("opcheck supports torch 2.13 to") == 1
+    assert finished.stderr.count("opcheck supports torch 2.9 to") == 1
     assert Path("m.onnx").exists()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from msgspec import structs
 
+from opcheck.api import traced
 from opcheck.api.targets import Target
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -58,7 +59,9 @@ def export_and_check(
                     outcome = _outcome_of(export)
             elif outcome is not None:
                 session.graphs = Graphs(target.model, target.model)
-        return outcome, session.finish(outcome, progress)
+        if not traced.fell_back(outcome):
+            return outcome, session.finish(outcome, progress)
+    return outcome, traced.compare_fallback(target, each_runtime)
 
 
 def own_error_report(target: Target, each_runtime: Sequence[Options], error: Exception) -> Report:

@@ -3,7 +3,7 @@
 import io
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.report import Report, joined
 from opcheck.runtimes import registry
+
+_FELL_BACK = "The export failed and fell back to TorchScript, whose file was checked."
 
 
 class TracedExport:
@@ -61,6 +63,19 @@ def export_and_compare(
             # An open file cannot be read back, and an error is explained by meeting it again.
             is_there = False
         return outcome, _report(target, options, path, exports=not is_there)
+
+
+def fell_back(outcome: Any) -> bool:
+    """Up to torch 2.10, ``fallback=True`` answers a failed export with a TorchScript one."""
+    return getattr(outcome, "exported_program", True) is None
+
+
+def compare_fallback(target: Target, each_runtime: Sequence[Options]) -> Report:
+    target = replace(target, export_kwargs={**target.export_kwargs, "dynamo": False})
+    path = Path(target.export_kwargs["f"])
+    report = joined([_report(target, options, path, exports=False) for options in each_runtime])
+    runs = (structs.replace(run, caveats=(_FELL_BACK, *run.caveats)) for run in report.runs)
+    return Report(tuple(runs))
 
 
 def _report(target: Target, options: Options, path: Path, exports: bool) -> Report:

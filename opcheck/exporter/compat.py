@@ -6,7 +6,7 @@ import torch
 
 from opcheck.support.errors import UnsupportedTorchError
 
-SUPPORTED_TORCH = "2.13 to 2.16"
+SUPPORTED_TORCH = "2.9 to 2.16"
 
 
 try:

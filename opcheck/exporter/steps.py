@@ -29,7 +29,8 @@ class Exporter:
             opset_version=max(self.opset, compat.TORCHLIB_OPSET)
         )
         for op, translation in self.translations.items():
-            registry.register_op(op, translation)
+            for variant in reversed(variants(translation)):
+                registry.register_op(op, variant)
         return registry
 
     def translated_aten_ops(self) -> tuple[str, ...]:
@@ -87,6 +88,11 @@ class Exporter:
     def optimize(self, model: ir.Model) -> ir.Model:
         """Run onnxscript's optimizer in place, if the export does."""
         return compat.optimize(model) if self.optimizes else model
+
+
+def variants(translation: Any) -> list[Any]:
+    """Up to torch 2.10, an op may have a list of translations, and gets the first that fits."""
+    return list(translation) if isinstance(translation, list | tuple) else [translation]
 
 
 def split_arguments(args: Any, kwargs: Mapping[str, Any] | None = None) -> Arguments:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcheck.exporter.steps import Exporter
+from opcheck.exporter.steps import Exporter, variants
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.repro.inline_source import NotStandalone, name_of, source_of
@@ -168,8 +168,10 @@ def _finish(
     translations: Mapping[Any, Any],
 ) -> Script:
     if translations:
-        model = f"{source_of(translations.values())}\n\n\n{model}"
-        table = {Name(f"torch.ops.{op}"): Name(name_of(f)) for op, f in translations.items()}
+        functions = {Name(f"torch.ops.{op}"): variants(each) for op, each in translations.items()}
+        model = f"{source_of(f for found in functions.values() for f in found)}\n\n\n{model}"
+        names = {op: [Name(name_of(f)) for f in found] for op, found in functions.items()}
+        table = {op: found[0] if len(found) == 1 else found for op, found in names.items()}
         options["custom_translation_table"] = repr(table)
     arguments = "".join(f"        {key}={value},\n" for key, value in options.items())
     script.code = (
