@@ -9,7 +9,7 @@ import nox
 nox.options.sessions = ["tests", "lint", "types"]
 nox.options.reuse_venv = "yes"
 
-# The release that the figures and baselines are for. Where a small CPU build is on offer, pip takes that.
+# The release that the figures are for. Where a small CPU build is on offer, pip takes that.
 TORCH = "torch==2.13.0"
 PROJECT = Path(__file__).parent
 

@@ -5,34 +5,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from onnxscript import FLOAT, INT64
 from onnxscript import opset20 as op
 
 import opcheck
-from tests.support import Function, aten, check, fails, randn
+from tests.support import Function, aten, check, randn
 
 pytestmark = pytest.mark.skipif(
     "fallback" not in inspect.signature(torch.onnx.export).parameters, reason="a later torch"
 )
 
 
-def test_a_list_of_translations_gives_each_node_the_first_that_fits():
-    def right(x: INT64) -> INT64:
-        return op.Abs(x)
-
-    def wrong(x: FLOAT) -> FLOAT:
+def test_a_list_of_translations_is_used_in_the_exporters_order():
+    def wrong(x):
         return op.Neg(x)
 
+    def right(x):
+        return op.Abs(x)
+
     report = check(
-        lambda x, n: (x.abs(), n.abs()),
-        *(randn(8), torch.tensor([-1, 2])),
-        table={aten.abs.default: [right, wrong]},
-        reproductions=True,
+        torch.abs, randn(8), table={aten.abs.default: [wrong, right]}, reproductions=True
     )
     report.save("log.sarif")
 
-    assert [result.node for result in fails(report)] == ["abs_1"]
-    assert "[right, wrong]" in next(Path().rglob("repro.py")).read_text()
+    assert [result.verdict for result in report.results] == ["fail", "fail"]
+    assert "[wrong, right]" in next(Path().rglob("repro.py")).read_text()
 
 
 def branches(x):

@@ -45,7 +45,14 @@ ELEMENTARY = [
     *cases("atan2 copysign.Tensor", double("e", special=[0.0, -0.0, math.inf]), finite("e")),
     *cases("fmax fmin maximum minimum", T("m", "e"), T("e")),
     *cases("maximum", mask("e"), mask("e")),
-    *cases("ldexp.Tensor", T("e"), ints("e", low=-140, high=140)),
+    *cases("ldexp.Tensor", T("e"), finite("e")),
+    # Older releases of torch make the power of two first, whatever its dtype.
+    *cases(
+        "ldexp.Tensor" * (torch.__version__ >= "2.13"),
+        T("e"),
+        ints("e", low=-140, high=140, special=LIMITS),
+    ),
+    *cases("atan log2 log10 selu celu leaky_relu hardsigmoid hardswish", double("e", special=MILD)),
     *cases("clamp", T("e"), -1, 2.5),
     *cases("clamp.Tensor", T("e"), T("e"), T("e")),
     *cases("floor", ints("e")),
@@ -119,6 +126,7 @@ SEARCHING = [
     *cases("nonzero_static", mask("m", "h"), size=9),
     *cases("unique_consecutive", ints("n", "m", low=0, high=2), True, True),
     *cases("unique_consecutive", ints("n", 2, low=0, high=2), True, True, 0),
+    *cases("unique_dim", ints(2, "n", low=0, high=3), 1, True, True, True),
     *cases("bincount", index("e", below=9), None, 3),
     *cases("bincount", index("n", below=9), finite("n")),
     *cases("histc", finite("n"), 5),
@@ -178,6 +186,20 @@ POOLING = [
     *cases("avg_pool2d", finite(2, "h", "w"), [3, 2], [2, 3], [1, 0], False, True, 5),
     *cases("avg_pool3d", finite(1, 4, 5, "w"), [2, 3, 2], [2], [1], True, True, -3),
     *cases("max_pool2d_with_indices", T("b", 2, "h", "w"), [3, 2], [2], [1], [2, 1], True),
+    *cases(
+        "fractional_max_pool2d",
+        T("m", 2, "h", "w"),
+        [2, 3],
+        [3, 2],
+        T("m", 2, 2, then=torch.rand_like),
+    ),
+    *cases(
+        "fractional_max_pool3d",
+        T(2, 5, 4, 7),
+        [2, 1, 2],
+        [3, 1, 4],
+        T(1, 2, 3, then=torch.rand_like),
+    ),
     *cases("max_pool3d", T(1, 3, 4, "w"), [2]),
 ]
 

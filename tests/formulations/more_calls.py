@@ -131,7 +131,7 @@ POSITIVE = precise("b", 3, 3, then=lambda x: x @ x.mT + torch.eye(3))
 LINEAR_ALGEBRA = [
     *cases("linalg_inv linalg_inv_ex linalg_det _linalg_det _linalg_slogdet logdet", SQUARE),
     *cases("_linalg_det", regular(1, 1)),
-    *cases("linalg_lu_factor_ex linalg_qr", regular("b", 2, 3)),
+    *cases("linalg_lu_factor_ex linalg_lu linalg_qr", regular("b", 2, 3)),
     *cases("linalg_qr", regular(3, 2), "complete"),
     *cases("linalg_solve", SQUARE, precise("b", 3, "m")),
     *cases("linalg_solve_ex", regular(2, 2), precise("b", "m", 2), left=False),
@@ -141,16 +141,18 @@ LINEAR_ALGEBRA = [
     ),
     *cases("linalg_solve_triangular", POSITIVE, precise("m", 3), upper=True, left=False),
     *cases("linalg_cholesky_ex cholesky_inverse", POSITIVE),
+    *cases("triangular_solve", precise("b", 3, 2), POSITIVE, False, True),
+    *cases("lu_unpack", regular(3, 2), ints(2, low=2, high=4, dtype=torch.int32)),
     *cases("linalg_cholesky", POSITIVE, upper=True),
     *cases("cholesky_solve", precise("b", 3, 2), POSITIVE, True),
 ]
 
 
 def complex_(scale=1.0):
-    return finite("e", 2, then=lambda x: torch.view_as_complex(x * scale))
+    return finite("e", 2, then=lambda x: torch.view_as_complex(x * scale).clone())
 
 
-NONZERO = finite("e", 2, then=lambda x: torch.view_as_complex(x + 0.25))
+NONZERO = finite("e", 2, then=lambda x: torch.view_as_complex(x + 0.25).clone())
 COMPLEX_NUMBERS = [
     *cases("abs angle _conj_physical sgn exp expm1 log sqrt sin cos tan tanh isnan", complex_()),
     *cases("reciprocal rsqrt log1p log2 log10 sinh cosh sigmoid", NONZERO),
@@ -158,7 +160,7 @@ COMPLEX_NUMBERS = [
     *cases(
         "div.Tensor",
         complex_(1e20),
-        finite("e", 2, then=lambda x: torch.view_as_complex((x + 0.25) * 1e20)),
+        finite("e", 2, then=lambda x: torch.view_as_complex((x + 0.25) * 1e20).clone()),
     ),
     *cases("mul.Tensor eq.Tensor ne.Tensor", complex_(), finite("e")),
     *cases("add.Tensor sub.Tensor", complex_(), complex_(), alpha=2j),
@@ -197,7 +199,19 @@ CREATION = [
     *cases("hamming_window hann_window blackman_window", 7, dtype=torch.float64),
 ]
 
+STARTS = index(4, below=6, then=lambda x: (x - x.min()).sort().values)
+EMBEDDING = [
+    case
+    for mode, weights in ((0, finite("h")), (1, None), (2, None))
+    for case in cases(
+        "embedding_bag.padding_idx",
+        *(finite(5, 3), index("h", below=5), STARTS, False, mode, False, weights, False, 2),
+        compared=first,
+    )
+]
+
 FAMILIES = {
+    "embedding": EMBEDDING,
     "resizing": RESIZING,
     "sampling": SAMPLING,
     "distances": DISTANCES,

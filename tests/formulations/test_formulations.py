@@ -53,12 +53,13 @@ def assert_same(actual, expected, inputs):
 class Forbidding(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, op):
+    def __init__(self, op, dtypes):
         super().__init__()
-        self.op = op
+        self.op, self.dtypes = op, dtypes
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not self.op, "the formulation calls its own op"
+        dtypes = {x.dtype for x in args if torch.is_tensor(x)}
+        assert op is not self.op or not dtypes >= self.dtypes, "the formulation calls its own op"
         return op(*args, **(kwargs or {}))
 
 
@@ -68,9 +69,8 @@ class Forbidding(TorchDispatchMode):
 def test_it_gives_what_the_op_gives(case, seeds):
     for function in serving(case):
         inputs = case.draw(0)
-        if not any(x.is_complex() for x in inputs):
-            with Forbidding(case.op):
-                case.call(function, inputs)
+        with Forbidding(case.op, {x.dtype for x in inputs}):
+            case.call(function, inputs)
         for seed in range(seeds):
             inputs = case.draw(seed)
             assert_same(case.call(function, inputs), case.call(case.op, inputs), inputs)

@@ -1,17 +1,20 @@
 """Ops that ONNX lacks or gets wrong, written again in PyTorch ops that export well.
 
-A formulation never calls its own op, except on the parts of complex numbers, and never branches on
-a size that may be dynamic. Importing a family's module registers its formulations.
+A formulation never calls its own op, except in another dtype, and never branches on a size
+that may be dynamic. Importing a family's module registers its formulations.
 """
 
 from opcheck.fixes.formulations import (  # noqa: F401
+    activations,
     attention,
+    comparisons,
     complex_numbers,
     convolution,
     creation,
     distances,
     division,
     elementary,
+    embedding,
     layout,
     linear_algebra,
     losses,

@@ -5,7 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from opcheck.fixes.formulations.basics import cast, flat, indices, padded, select, total, widened
+from opcheck.fixes.formulations.basics import (
+    cast,
+    flat,
+    indices,
+    like,
+    padded,
+    select,
+    total,
+    widened,
+)
 from opcheck.fixes.formulations.registry import formulates
 from opcheck.fixes.formulations.searching import true_positions_first
 
@@ -42,5 +51,7 @@ def euclidean(first: Tensor, second: Tensor) -> Tensor:
 def pdist(x: Tensor, p: float) -> Tensor:
     count, row = x.shape[0], indices(x.shape[0], x)
     pairs = true_positions_first(flat(row.unsqueeze(1) < row), count * (count - 1) // 2)
-    a, b = (widened(x).index_select(0, rows) for rows in (pairs // count, pairs % count))
+    a, b = (
+        widened(x).index_select(0, rows) for rows in (pairs // count, pairs % like(count, pairs))
+    )
     return cast(_lengths(a - b, p), x.dtype)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from opcheck.fixes.formulations.basics import (
-    Operand,
     as_tensor,
     cast,
     common_dtype,
@@ -16,8 +15,6 @@ from opcheck.fixes.formulations.basics import (
     is_infinite,
     is_negative,
     like,
-    operands,
-    require,
     select,
     widened,
 )
@@ -41,6 +38,10 @@ def in_float64(name: str, *ops: str, tensors: int = 1) -> Callable[[_Body], _Bod
     return register
 
 
+def with_sign(size: Tensor, source: Tensor) -> Tensor:
+    return torch.where(source < 0, -size, size)
+
+
 @in_float64("log1p that keeps small values", "log1p", "special_log1p", "prims::log1p")
 def log1p(x: Tensor) -> Tensor:
     # The rounding of 1 + x cancels in the ratio.
@@ -56,46 +57,20 @@ def expm1(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 1, small, power - 1)
 
 
-def _softplus(x: Tensor) -> Tensor:
-    return select(x < 0, 0, x) + log1p((-x.abs()).exp())
+@in_float64("log2 from log", "log2")
+def log2(x: Tensor) -> Tensor:
+    return x.log() / like(math.log(2), x)
 
 
-@in_float64("softplus without overflow", "softplus")
-def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    scaled = x * like(beta, x)
-    return torch.where(scaled > threshold, x, _softplus(scaled) / like(beta, x))
-
-
-@in_float64("log-sigmoid without underflow", "log_sigmoid")
-def log_sigmoid(x: Tensor) -> Tensor:
-    return -_softplus(-x)
-
-
-@in_float64("sigmoid from exp", "sigmoid", "special_expit")
-def sigmoid(x: Tensor) -> Tensor:
-    return ((-x).exp() + 1).reciprocal()
-
-
-@in_float64("SiLU from exp", "silu")
-def silu(x: Tensor) -> Tensor:
-    return x / ((-x).exp() + 1)
+@in_float64("log10 from log", "log10")
+def log10(x: Tensor) -> Tensor:
+    return x.log() / like(math.log(10), x)
 
 
 @in_float64("tanh from exp", "tanh")
 def tanh(x: Tensor) -> Tensor:
     decay = expm1(x.abs() * -2)
     return with_sign(-decay / (decay + 2), x)
-
-
-@in_float64("Mish from exp", "mish")
-def mish(x: Tensor) -> Tensor:
-    return x * tanh(_softplus(x))
-
-
-@in_float64("ELU with all its scales", "elu")
-def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    below = expm1(x * like(input_scale, x)) * like(alpha, x)
-    return torch.where(x > 0, x, below) * like(scale, x)
 
 
 @in_float64("sinh from exp", "sinh")
@@ -153,6 +128,11 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(is_negative(y), -angle, angle)
 
 
+@in_float64("atan with a Newton step", "atan")
+def atan(x: Tensor) -> Tensor:
+    return atan2(x, like(1, x))
+
+
 @in_float64("asin from atan", "asin")
 def asin(x: Tensor) -> Tensor:
     return atan2(x, ((1 - x) * (1 + x)).sqrt())
@@ -190,78 +170,20 @@ def xlogy(x: Tensor, y: Tensor) -> Tensor:
     return select((x == 0) & ~y.isnan(), 0, x * y.log())
 
 
-@in_float64("ldexp in steps that do not overflow", "ldexp.Tensor", tensors=2)
-def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    exponent = select(exponent > 3000, 3000, select(exponent < -3000, -3000, exponent))
+@formulates("ldexp in steps that do not overflow", "ldexp.Tensor")
+def ldexp(source: Tensor, power: Tensor) -> Tensor:
+    dtype = floating(common_dtype(source, power))
+    if power.is_floating_point() or not source.is_floating_point():
+        # Here PyTorch too makes the power of two first.
+        x, exponent = (widened(cast(each, dtype)) for each in (source, power))
+        return cast(x * exponent.exp2(), dtype)
+    # PyTorch hands C's ldexp the low 32 bits.
+    x, exponent = cast(source, torch.float64), power.int().double().clamp(-3000, 3000)
     third = (exponent / 3).round()
     step = third.exp2()
-    return x * step * step * (exponent - third * 2).exp2()
-
-
-def with_sign(size: Tensor, source: Tensor) -> Tensor:
-    return torch.where(source < 0, -size, size)
+    return cast(x * step * step * (exponent - third * 2).exp2(), dtype)
 
 
 @in_float64("copysign by comparison", "copysign.Tensor", "copysign.Scalar", tensors=2)
 def copysign(x: Tensor, source: Tensor) -> Tensor:
     return torch.where(is_negative(source), -x.abs(), x.abs())
-
-
-@formulates("the sign bit, of negative zero too", "signbit", "prims::signbit")
-def signbit(x: Tensor) -> Tensor:
-    return is_negative(widened(x)) if x.is_floating_point() else widened(x) < 0
-
-
-@formulates("the sign by comparison", "sign", "sgn")
-def sign(x: Tensor) -> Tensor:
-    wide = widened(x)
-    return cast((wide > 0).long() - (wide < 0).long(), x.dtype)
-
-
-@formulates("a comparison with infinity", "isinf")
-def isinf(x: Tensor) -> Tensor:
-    return is_infinite(cast(x, torch.float64))
-
-
-@formulates("a comparison with infinity", "isfinite")
-def isfinite(x: Tensor) -> Tensor:
-    return cast(x, torch.float64).abs() < math.inf
-
-
-@formulates("a comparison that skips NaN", "fmax", "prims::fmax", larger=True, skips_nan=True)
-@formulates("a comparison that skips NaN", "fmin", "prims::fmin", larger=False, skips_nan=True)
-@formulates("a comparison that keeps NaN", "maximum", "max.other", larger=True, skips_nan=False)
-@formulates("a comparison that keeps NaN", "minimum", "min.other", larger=False, skips_nan=False)
-def extreme(first: Operand, second: Operand, *, larger: bool, skips_nan: bool) -> Tensor:
-    a, b, dtype = operands(first, second)
-    wins = a > b if larger else a < b
-    if dtype.is_floating_point:
-        wins = wins | (b if skips_nan else a).isnan()
-    return cast(torch.where(wins, a, b), dtype)
-
-
-@formulates("clamping by comparisons that keep NaN", "clamp", "clamp.Tensor")
-def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    x = x if low is None else extreme(x, low, larger=True, skips_nan=False)
-    return x if high is None else extreme(x, high, larger=False, skips_nan=False)
-
-
-@formulates("integers left as they are", "floor", "ceil", "round", "trunc")
-def already_whole(x: Tensor) -> Tensor:
-    require(not x.is_floating_point(), "integers")
-    return x.clone()
-
-
-@formulates("subtraction in one wide dtype", "rsub.Scalar", "rsub.Tensor")
-def rsub(first: Tensor, second: Operand, alpha: Operand) -> Tensor:
-    a, b, dtype = operands(first, second)
-    return cast(b - a * like(alpha, a), dtype)
-
-
-@formulates("isclose with infinities and NaN", "isclose")
-def isclose(first: Tensor, second: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
-    a, b = (widened(cast(each, floating(each.dtype))) for each in (first, second))
-    gap = (a - b).abs()
-    within = (gap < math.inf) & (gap - (b * like(rtol, b)).abs() <= like(atol, b))
-    close = (first == second) | within
-    return close | (a.isnan() & b.isnan()) if equal_nan else close

@@ -30,7 +30,8 @@ def pad(x: Tensor, widths: Sequence[Size], mode: str, _value: float | None = Non
         sources = indices(size + before + after, x) - before
         if mode == "circular":  # What is cropped does not come round again.
             start = torch.sym_max(-before, 0)
-            sources = (sources - start) % (size - start - torch.sym_max(-after, 0)) + start
+            period = like(size - start - torch.sym_max(-after, 0), sources)
+            sources = (sources - start) % period + start
         elif mode == "reflect":
             sources = size - 1 - (size - 1 - sources.abs()).abs()
         else:
@@ -50,8 +51,8 @@ def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
     if not dims:
         return roll(flat(x), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        size = x.shape[dim]
-        x = x.index_select(dim, (indices(size, x) - shift) % torch.sym_max(size, 1))
+        sources = indices(x.shape[dim], x) - shift
+        x = x.index_select(dim, sources % like(x.shape[dim], sources).clamp(min=1))
     return x
 
 

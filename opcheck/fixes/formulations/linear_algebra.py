@@ -84,10 +84,13 @@ class _Factors:
     packed: Tensor
     pivots: Tensor
 
-    def solve(self, x: Tensor) -> Tensor:
+    def swapped(self, x: Tensor) -> Tensor:
         for step in range(self.pivots.shape[-1]):
             x = _swap(x, step, self.pivots[..., step : step + 1].unsqueeze(-1))
-        lower_solved = _substitute(self.packed, x, upper=False, unit=True)
+        return x
+
+    def solve(self, x: Tensor) -> Tensor:
+        lower_solved = _substitute(self.packed, self.swapped(x), upper=False, unit=True)
         return _substitute(self.packed, lower_solved, upper=True)
 
     def parity(self) -> Tensor:
@@ -123,6 +126,21 @@ def lu_factor(a: Tensor, pivoting: bool, *_: bool, outputs: int) -> tuple[Tensor
     require(pivoting, "pivoting")
     factors = _factor(a)
     return (*factors.as_lapack(a.dtype), factors.info())[:outputs]
+
+
+@formulates("the factors taken apart", "lu_unpack")
+def lu_unpack(packed: Tensor, pivots: Tensor, data: bool, permutation: bool) -> tuple[Tensor, ...]:
+    require(data and permutation, "all three factors")
+    order, rows, columns = _order(packed), _rows(packed), indices(packed.shape[-1], packed)
+    swaps = _Factors(packed, pivots.long() - 1).swapped(_identity(packed))
+    lower = select(rows == columns, 1, select(rows < columns, 0, packed))[..., :order]
+    upper = select(rows > columns, 0, packed)[..., :order, :]
+    return cast(_transposed(swaps), packed.dtype), lower, upper
+
+
+@formulates("Gaussian elimination", "linalg_lu")
+def lu(a: Tensor, pivoting: bool) -> tuple[Tensor, ...]:
+    return lu_unpack(*lu_factor(a, pivoting, outputs=2), True, True)
 
 
 @formulates("Gaussian elimination", "linalg_lu_solve")
@@ -199,6 +217,14 @@ def solve_triangular(a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool) 
     if left:
         return cast(_substitute(_wide(a), _wide(b), upper, unit), b.dtype)
     return _transposed(solve_triangular(_transposed(a), _transposed(b), not upper, True, unit))
+
+
+@formulates("substitution", "triangular_solve")
+def solve_triangular_and_copy(
+    b: Tensor, a: Tensor, upper: bool, transposes: bool, unit: bool
+) -> tuple[Tensor, Tensor]:
+    x = solve_triangular(_transposed(a) if transposes else a, b, upper != transposes, True, unit)
+    return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
 
 
 @formulates("Cholesky's steps", "linalg_cholesky_ex")

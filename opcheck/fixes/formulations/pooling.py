@@ -64,8 +64,18 @@ def _averages(x: Tensor, windows: Sequence[_Windows], divisors: Sequence[Tensor]
     return cast(result, x.dtype)
 
 
+def _best(windows: Tensor) -> Tensor:
+    """Along the last axis. As in PyTorch, the last NaN wins, or else the first maximum."""
+    last = windows.dim() - 1
+    best = first_true(windows == windows.amax(last, keepdim=True))
+    if not windows.is_floating_point():
+        return best
+    last_nan = (windows.isnan().long() * (indices(windows.shape[-1], best) + 1)).amax(last, True)
+    return torch.where(last_nan > 0, last_nan - 1, best)
+
+
 def _maxima(x: Tensor, windows: Sequence[_Windows]) -> tuple[Tensor, Tensor]:
-    """With their flat indices. As in PyTorch, the last NaN wins, or else the first maximum."""
+    """With their flat indices."""
     plane = x.shape[-len(windows) :]
     values, origins = widened(x), indices(math.prod(plane), x).reshape(plane).expand(x.shape)
     for dim, window in zip(range(-1, -len(windows) - 1, -1), reversed(windows), strict=True):
@@ -73,11 +83,7 @@ def _maxima(x: Tensor, windows: Sequence[_Windows]) -> tuple[Tensor, Tensor]:
         values, origins = (
             take(each, dim, positions).movedim(dim, -1) for each in (values, origins)
         )
-        last = values.dim() - 1
-        best = first_true(values == values.amax(last, keepdim=True))
-        if values.is_floating_point():
-            last_nan = (values.isnan().long() * (indices(window.width, x) + 1)).amax(last, True)
-            best = torch.where(last_nan > 0, last_nan - 1, best)
+        best, last = _best(values), values.dim() - 1
         values, origins = (each.gather(last, best).squeeze(last) for each in (values, origins))
     return cast(values, x.dtype), origins
 
@@ -99,6 +105,31 @@ def adaptive_average(x: Tensor, outputs: Sequence[Size]) -> Tensor:
 @formulates("maxima over windows computed from the sizes", *_ranks("adaptive_max_pool{}d"))
 def adaptive_maximum(x: Tensor, outputs: Sequence[Size]) -> tuple[Tensor, Tensor]:
     return _maxima(x, _adaptive(x, outputs))
+
+
+@formulates("maxima over the drawn windows", "fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_maximum(
+    source: Tensor, kernel: Sequence[int], outputs: Sequence[int], samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each plane has windows of its own, so they are gathered from the flattened plane."""
+    rank = len(outputs)
+    x = widened(source if source.dim() == rank + 2 else source.unsqueeze(0))
+    draws = widened(samples.flip(2) if rank == 2 else samples)[: x.shape[0]]
+    positions = like(0, indices(0, x))
+    for axis, (size, width, count) in enumerate(zip(x.shape[2:], kernel, outputs, strict=True)):
+        draw, output = draws[:, :, axis : axis + 1], indices(count, x)
+        spacing = like(size - width, x) / max(count - 1, 1)
+        starts = ((output.to(x.dtype) + draw) * spacing).long() - (draw * spacing).long()
+        own = select(output == count - 1, size - width, starts).unsqueeze(3) + indices(width, x)
+        shape = [1] * 2 * rank
+        shape[axis], shape[rank + axis] = count, width
+        positions = positions * size + own.reshape(*x.shape[:2], *shape)
+    planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    positions = positions.reshape(*x.shape[:2], math.prod(outputs), math.prod(kernel))
+    values = planes.gather(2, positions.flatten(2)).reshape(positions.shape)
+    best, shape = _best(values), [*source.shape[:-rank], *outputs]
+    maxima = cast(values.gather(3, best), source.dtype)
+    return maxima.reshape(shape), positions.gather(3, best).reshape(shape)
 
 
 @formulates("window sums over PyTorch's divisor", "avg_pool1d", rank=1)

@@ -10,6 +10,7 @@ from opcheck.fixes.formulations.basics import (
     Operand,
     Size,
     cast,
+    first_true,
     flat,
     indices,
     like,
@@ -20,7 +21,7 @@ from opcheck.fixes.formulations.basics import (
     total,
     widened,
 )
-from opcheck.fixes.formulations.ordering import run_starts
+from opcheck.fixes.formulations.ordering import run_starts, stable_order
 from opcheck.fixes.formulations.registry import formulates
 
 
@@ -117,6 +118,18 @@ def unique_consecutive(
     nothing = run.new_zeros(0)
     inverse = run.reshape(x.shape) if wants_inverse else nothing
     return values, inverse, counts if wants_counts else nothing
+
+
+@formulates("the distinct slices, from a comparison of all pairs", "unique_dim")
+def unique_slices(x: Tensor, dim: int, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
+    moved = widened(x).movedim(dim, 0)
+    rows = padded(moved.reshape(moved.shape[0], math.prod(moved.shape[1:])), 1, after=1)
+    a, b = rows.unsqueeze(1), rows.unsqueeze(0)
+    deciding = first_true(a != b).clamp(max=rows.shape[1] - 1)
+    rank = total((a > b).long().gather(2, deciding), [1, 2])
+    order = stable_order(rank)
+    values, run, counts = unique_consecutive(x.index_select(dim, order), True, True, dim)
+    return values, torch.zeros_like(run).scatter(0, order, run), counts
 
 
 def _as_size(count: Tensor) -> Size:

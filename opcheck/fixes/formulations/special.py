@@ -1,4 +1,4 @@
-"""Special functions, from series and quadratures that hold to about twelve digits."""
+"""Special functions, from series and quadratures that hold to twelve digits or more."""
 
 import math
 
@@ -103,16 +103,10 @@ def erfcx(x: Tensor) -> Tensor:
 
 @in_float64("erf by quadrature", "erf", "special_erf")
 def erf(x: Tensor) -> Tensor:
-    near_zero = x * (1 - x * x / 3) * like(2 / _ROOT_PI, x)
-    return torch.where(x.abs() < 2.0**-11, near_zero, 1 - erfc(x))
-
-
-@in_float64("GELU from its definition", "gelu")
-def gelu(x: Tensor, approximate: str) -> Tensor:
-    if approximate == "none":
-        return x * erfc(x * like(-math.sqrt(0.5), x)) / 2
-    inner = (x + x * x * x * like(0.044715, x)) * like(math.sqrt(8 / math.pi), x)
-    return x / ((-inner).exp() + 1)
+    series = like(0, x)
+    for k in reversed(range(6)):
+        series = like(1, x) / (math.factorial(k) * (2 * k + 1)) - series * x * x
+    return torch.where(x.abs() < 0.125, x * series * like(2 / _ROOT_PI, x), 1 - erfc(x))
 
 
 def _inverse_erfc(tail: Tensor) -> Tensor:
