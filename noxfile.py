@@ -114,6 +114,15 @@ def oldest(session):
 
 
 @nox.session
+def portable(session):
+    """The tests for Windows and macOS: processes, paths, logs, and a check from end to end."""
+    install(session, "test")
+    files = [f"tests/test_{name}.py" for name in ("sarif", "diff", "settings")]
+    session.run("pytest", "-m", "", "tests/test_systems.py", *session.posargs)
+    session.run("pytest", *files, *session.posargs)
+
+
+@nox.session
 def gpu_wheel(session):
     """The tests of providers with onnxruntime-gpu. Some are skipped without a GPU."""
     install(session, "test")

@@ -90,7 +90,7 @@ REDUCTIONS = [
     *cases("linalg_vector_norm", finite("b", "m"), 3, None, True),
     *cases("linalg_vector_norm", T("b", "m"), -math.inf, [1]),
     *cases("linalg_vector_norm", T("b", "m"), 0, [0]),
-    *cases("softmax.int log_softmax.int", T("b", "m"), 1, torch.float64),
+    *cases("softmax.int log_softmax.int", T("m", "b"), 1, torch.float64),
     *cases("_softmax", T(), 0, False),
 ]
 

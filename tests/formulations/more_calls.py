@@ -205,7 +205,7 @@ EMBEDDING = [
     for mode, weights in ((0, finite("h")), (1, None), (2, None))
     for case in cases(
         "embedding_bag.padding_idx",
-        *(finite(5, 3), index("h", below=5), STARTS, False, mode, False, weights, False, 2),
+        *(finite(5, 3), index("h", below=5), STARTS, False, mode, False, weights, False, -3),
         compared=first,
     )
 ]

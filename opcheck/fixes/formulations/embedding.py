@@ -6,18 +6,12 @@ from torch import Tensor
 from opcheck.fixes.formulations.basics import cast, indices, padded, select, widened
 from opcheck.fixes.formulations.registry import formulates
 
+_NAME = "a gather of rows and a scatter into bags"
 _REDUCTIONS = ("sum", "mean", "amax")
 
 
-@formulates(
-    "a gather of rows and a scatter into bags",
-    *(
-        "embedding_bag",
-        "embedding_bag.padding_idx",
-        "_embedding_bag",
-        "_embedding_bag_forward_only",
-    ),
-)
+@formulates(_NAME, "embedding_bag", "embedding_bag.padding_idx", counts_from_end=True)
+@formulates(_NAME, "_embedding_bag", "_embedding_bag_forward_only", counts_from_end=False)
 def embedding_bag(
     table: Tensor,
     given: Tensor,
@@ -28,13 +22,16 @@ def embedding_bag(
     weights: Tensor | None,
     has_last_offset: bool,
     padding: int | None = None,
+    *,
+    counts_from_end: bool,
 ) -> tuple[Tensor, ...]:
     """The three results after the first serve only the backward pass, and are left empty."""
     rows, starts = cast(given, torch.int64), cast(offsets, torch.int64)
     count, spare = rows.shape[0], starts.shape[0] - has_last_offset
     begun = rows.new_zeros(count + 1).scatter_add(0, starts, torch.ones_like(starts)).cumsum(0)
     bags = begun.index_select(0, indices(count, rows)) - 1
-    if padding is not None and padding >= 0:
+    if padding is not None:  # To the private ops, -1 means that there is none.
+        padding += table.shape[0] if counts_from_end and padding < 0 else 0
         bags = select(rows == padding, spare, bags)
     values = widened(table.index_select(0, rows))
     values = values if weights is None else values * widened(weights).unsqueeze(1)

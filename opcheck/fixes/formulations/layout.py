@@ -111,6 +111,9 @@ def as_strided(
     x: Tensor, sizes: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Tensor:
     start = 0 if offset is None else offset - x.storage_offset()
+    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if all(isinstance(each, int) for each in (start, last, x.numel())):
+        require(start >= 0 and last < x.numel(), "a view that stays inside its input")
     positions = torch.scalar_tensor(start, dtype=torch.int64, device=x.device)
     for size, stride in zip(sizes, strides, strict=True):
         positions = positions.unsqueeze(-1) + indices(size, x) * stride

@@ -161,9 +161,16 @@ def vector_norm(
     return cast(result, dtype or x.dtype)
 
 
+def _top(x: Tensor, dims: list[int]) -> Tensor:
+    """The maximum, which for no values is minus infinity."""
+    for dim in dims:
+        x = padded(x, dim, after=1, value=-math.inf).amax(dim, keepdim=True)
+    return x
+
+
 def peak(x: Tensor, dims: list[int]) -> Tensor:
     """What to subtract before ``exp``: the maximum, or 0 where that is infinite."""
-    top = x.amax(dims, keepdim=True) if dims else x
+    top = _top(x, dims)
     return select(is_infinite(top), 0, top)
 
 
@@ -186,7 +193,7 @@ def softmax(x: Tensor, dim: int, dtype: torch.dtype | bool | None, *, log: bool)
     if not isinstance(dtype, torch.dtype):
         dtype = torch.float32 if dtype else x.dtype
     dims, wide = axes(x, dim), widened(cast(x, dtype))
-    shifted = wide - (wide.amax(dims, keepdim=True) if dims else wide)
+    shifted = wide - _top(wide, dims)
     powers = shifted.exp()
     whole = total(powers, dims, True)
     return cast(shifted - whole.log() if log else powers / whole, dtype)
