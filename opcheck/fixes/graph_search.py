@@ -1,6 +1,8 @@
 """Mending a graph that is wrong before it is translated, or that cannot be made at all."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from opcheck.checks.cases import Case
@@ -25,41 +27,53 @@ SEPARATED = "captured with a tensor of its own for each input"
 
 def past_error(builder: Builder, plan: Plan, blocked: Blocked, clock: Clock) -> Plan | None:
     """A plan under which capture and decomposition get through."""
-    for changed in _other_captures(builder, plan) if blocked.stage == "capture" else [plan]:
-        while True:
-            clock.step("Getting past the error")
-            if changed is not plan:
-                try:
-                    builder.program(changed)
-                except Blocked as again:
-                    blocked = again
-                else:
-                    return changed
-            if blocked.stage == "capture":
-                break
-            origins = builder.origins(changed)
-            site = origins.get(kept_calls.origin_of_error(blocked.error))
-            if site is None or site.name in changed.kept or not kept_calls.can_keep(site):
-                break
-            changed = replace(changed, kept=changed.kept | _with_its_like([site], origins))
-    return None
+    if blocked.stage == "capture":
+        for changed in _other_captures(builder, plan):
+            clock.step("Capturing again")
+            with contextlib.suppress(Blocked):
+                builder.captured(changed)
+                return changed
+        return None
+    origins = builder.origins(plan)
+    while (site := origins.get(kept_calls.origin_of_error(blocked.error))) is not None:
+        if site.name in plan.kept or not kept_calls.can_keep(site):
+            break
+        clock.step("Getting past the decomposition's error")
+        plan = replace(plan, kept=plan.kept | _with_its_like([site], origins))
+        try:
+            builder.program(plan)
+        except Blocked as again:
+            blocked = again
+        else:
+            return plan
+    return _keeping(builder, plan, lambda program: True, (), clock)
 
 
 def right_in_pytorch(builder: Builder, plan: Plan, failure: Failure, clock: Clock) -> Plan | None:
     """A plan whose decomposed graph gives the module's answer on the failure's case."""
+    is_right = functools.partial(_passes, failure=failure)
     for changed in (plan, *_other_captures(builder, plan)):
         clock.step("Capturing again")
-        try:
-            if _passes(Program(builder.captured(changed, unspoilt=True)), failure):
-                return changed if changed is not plan else _keeping(builder, plan, failure, clock)
-        except Blocked:
-            continue
+        with contextlib.suppress(Blocked):
+            if not is_right(Program(builder.captured(changed, unspoilt=True))):
+                continue
+            if changed is plan:
+                return _keeping(builder, plan, is_right, failure.suspects, clock)
+            return changed
     return None
 
 
-def _keeping(builder: Builder, plan: Plan, failure: Failure, clock: Clock) -> Plan | None:
+def _keeping(
+    builder: Builder,
+    plan: Plan,
+    is_right: Callable[[Program], bool],
+    suspects: Sequence[Site],
+    clock: Clock,
+) -> Plan | None:
+    """Keeps the fewest captured calls from decomposition."""
+    builder.captured(plan, unspoilt=True)
     origins = builder.origins(plan)
-    suspected = {kept_calls.origin_of(site.node) for site in failure.suspects}
+    suspected = {kept_calls.origin_of(site.node) for site in suspects}
     sites = [s for s in origins.values() if kept_calls.can_keep(s) and s.name not in plan.kept]
     sites.sort(
         key=lambda site: (site.name not in suspected, not formulations_for(site.call.target))
@@ -71,7 +85,7 @@ def _keeping(builder: Builder, plan: Plan, failure: Failure, clock: Clock) -> Pl
 
     def passes(chosen: Sequence[Site]) -> bool:
         try:
-            return _passes(builder.program(keeping(chosen)), failure)
+            return is_right(builder.program(keeping(chosen)))
         except Blocked:
             return False
 
