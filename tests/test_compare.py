@@ -176,12 +176,19 @@ def test_subgraphs_sequences_and_functions():
         def forward(self, x, count):
             return loop(self.inner(x), count).tanh() * 2
 
+    def as_function(model):
+        [gemm], imports = nodes(model, "Gemm"), list(model.opset_import)
+        model.functions.append(
+            helper.make_function("local", "Inner", gemm.input, gemm.output, [gemm], imports)
+        )
+        gemm.CopyFrom(helper.make_node("Inner", gemm.input, gemm.output, domain="local"))
+        model.opset_import.append(helper.make_opsetid("local", 1))
+
     def spoil(model):
         nodes(model, "Tanh")[0].op_type = "Sigmoid"
 
     model, args = Model(), (randn(3, 4), torch.tensor(3))
-    path = traced(model, args, export_modules_as_functions={nn.Linear}, opset_version=17)
-    assert onnx.load(path).functions
+    path = edited(traced(model, args), as_function, "right.onnx")
     assert is_clean(compare(model, args, path))
     assert [fail.op for fail in fails(compare(model, args, edited(path, spoil)))] == [
         "onnx.Sigmoid"
@@ -281,6 +288,8 @@ def test_random_faults_in_an_encoder_are_placed():
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(16, 2, 32, activation="gelu") for _ in range(2)]
     model, args, rng = nn.Sequential(*layers).eval(), (randn(5, 2, 16),), random.Random(0)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
     path, placed = traced(model, args, opset_version=14), []
     while len(placed) < 8:
         spoiled = anonymised(onnx.load(path))

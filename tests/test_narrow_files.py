@@ -89,6 +89,15 @@ def test_an_ordinary_narrow_file_passes_with_its_layers_ranked(form):
 
 
 @slow
+def test_int8_weights_of_another_checkpoint_are_not_taken_for_rounding():
+    older = Outlier()
+    older.layers[3].weight.data = older.layers[3].weight.data.flip(0)
+    path = files.dynamic_int8(traced(older, TOKENS), nodes_to_exclude=["/layers.2/MatMul"])
+    [fail] = fails(compare(Outlier(), TOKENS, path))
+    assert (fail.module, fail.rule_id) == ("layers.3", rules.WRONG_WEIGHTS.id)
+
+
+@slow
 def test_four_bit_weights():
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

@@ -69,6 +69,33 @@ def test_a_baked_in_length_is_shown_at_its_line_with_the_sizes():
 
 
 @slow
+def test_a_branch_on_a_size_is_tried_on_its_other_side():
+    def window(x):
+        if x.shape[0] > 64:
+            x = x[-64:]
+        return x.mean(0)
+
+    whole = check(window, randn(3, 4), input_names=["x"], dynamic_axes={"x": {0: "t"}}).results[-1]
+    assert whole.location.code == "if x.shape[0] > 64:"
+    assert "64" in whole.findings[0].sizes.condition
+
+
+@slow
+def test_state_that_the_file_forgets_is_a_warning():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total += x
+            return self.total * 2
+
+    whole = opcheck.check(Counting(), (randn(3),), dynamo=False).runs[0].whole_model
+    assert rules.STATE_FORGOTTEN.id in [finding.rule_id for finding in whole.findings]
+
+
+@slow
 def test_a_tracer_warning_that_no_run_confirms_is_no_fault():
     def guarded(x):
         assert x.isfinite().all() and x.shape[0] > 0

@@ -21,6 +21,7 @@ WRITTEN, UNSEEN = "written", "unseen"
 
 def note_written_files(event: str, arguments: tuple[Any, ...]) -> None:
     """An audit hook. A converter that is no Python program has its output among its arguments."""
+    paths: Any
     if event == "open":
         paths = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
     elif event in ("os.rename", "subprocess.Popen"):

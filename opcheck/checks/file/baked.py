@@ -13,13 +13,18 @@ from torch.overrides import TorchFunctionMode
 from opcheck.checks.file.module_reference import ModuleReference
 from opcheck.checks.module_runs import Conditions, ModuleRunner
 from opcheck.fx import source, tensors
+from opcheck.judge.model import OutputJudge
+from opcheck.judge.outcome import Differs
+from opcheck.results import messages, rules
 from opcheck.results.base import Location
+from opcheck.results.records import Finding
 
 Escapes = list[tuple[Location | None, str]]
 """In order, the line of each such value, and the value as text."""
 
 _VALUES = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__", "__index__")
 _LENGTHS = ("__len__", "unbind", "split")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _MOST_CASES = 3
 
 
@@ -39,16 +44,39 @@ def inputs_that_move_them(reference: ModuleReference, seed: int) -> Iterator[lis
 def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Location]:
     """The lines that the tracer warns of, and that give another value on the failing inputs."""
     try:
-        warned, before = reference.oracle.call(_traced_escapes, reference.example)
-        _, after = reference.oracle.call(_traced_escapes, failing, limits=reference.limits)
+        warned, before, _ = reference.oracle.call(_traced_escapes, reference.example)
+        _, after, _ = reference.oracle.call(_traced_escapes, failing, limits=reference.limits)
     except Exception:  # Then the tracer did not make the file.
         return []
 
     def values_at(line: Location, escapes: Escapes) -> list[str]:
         return [value for location, value in escapes if location == line]
 
-    lines = dict.fromkeys(line for line, _ in before if line and line in warned)
+    # The tracer unrolls a loop over a size without a word.
+    lines = dict.fromkeys(at for at, _ in before if at and (at in warned or "range(" in at.code))
     return [line for line in lines if values_at(line, after) not in ([], values_at(line, before))]
+
+
+def forgotten_state(reference: ModuleReference) -> Iterator[Finding]:
+    """No file can follow a module whose second call gives another answer than its first."""
+    oracle = reference.oracle
+    calls = oracle.first_calls
+    if calls.again and calls.changed:
+        judge = OutputJudge(oracle.run_example(), lambda: oracle.noise(oracle.example))
+        if isinstance(judge.compare_eager(oracle.select(calls.again)), Differs):
+            rule, names = rules.STATE_FORGOTTEN, ", ".join(list(calls.changed)[:_MOST_CASES])
+            fields = {"stage": "capture", "probe": "example", "party": "model", "advice": rule.help}
+            yield messages.finding(
+                rule, "forgets what the module keeps between calls", names, **fields
+            )
+
+
+def size_thresholds(reference: ModuleReference) -> list[tuple[int, int]]:
+    """Where Python compares a size with a number: that size in the example, and the number."""
+    try:
+        return list(dict.fromkeys(reference.oracle.call(_traced_escapes, reference.example)[2]))
+    except Exception:
+        return []
 
 
 def lines_calling(reference: ModuleReference, function: str) -> list[Location]:
@@ -65,16 +93,25 @@ class _Watching(TorchFunctionMode):
         super().__init__()
         self._names, self._most = names, most
         self.escapes: Escapes = []
+        self.thresholds: list[tuple[int, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in self._names:
+        name = getattr(func, "__name__", "")
+        if name.strip("_") in _COMPARISONS and len(args) == 2 and type(args[1]) is int:
+            self._note_threshold(*args)
+        if name in self._names:
             value = len(result) if isinstance(result, tuple) else result
             text = str(hash(value.tobytes())) if hasattr(value, "tobytes") else repr(value)
             self.escapes.append((source.running_location(sys._getframe()), text))
             if len(self.escapes) == self._most:
                 raise _Enough
         return result
+
+    def _note_threshold(self, size: Tensor, number: int) -> None:
+        if torch.jit.is_tracing() and size.dtype == torch.int64 and size.dim() == 0:
+            with warnings.catch_warnings(action="ignore"):
+                self.thresholds.append((int(size), number))
 
 
 def _eager_escapes(
@@ -84,14 +121,15 @@ def _eager_escapes(
     most: int | None,
     names: Sequence[str] = _VALUES,
 ) -> Escapes:
-    with _Watching(names, most) as watching, contextlib.suppress(_Enough):
+    watching = _Watching(names, most)
+    with watching, contextlib.suppress(_Enough):
         runner.run(conditions, inputs)
     return watching.escapes
 
 
 def _traced_escapes(
     runner: ModuleRunner, conditions: Conditions, inputs: Sequence[Any]
-) -> tuple[set[Location | None], Escapes]:
+) -> tuple[set[Location | None], Escapes, list[tuple[int, int]]]:
     """Under the tracer, sizes are tensors too."""
     warned: set[Location | None] = set()
     watching = _Watching((*_VALUES, *_LENGTHS))
@@ -109,7 +147,7 @@ def _traced_escapes(
         warnings.simplefilter("always", torch.jit.TracerWarning)
         warnings.showwarning = lambda *_, **__: warned.add(source.running_location(sys._getframe()))
         torch.jit.trace(run, tuple(tensors.tensors_in(list(inputs))), check_trace=False)
-    return warned, watching.escapes
+    return warned, watching.escapes, watching.thresholds
 
 
 def _bolder(example: Sequence[Any], seed: int) -> Iterator[list[Any]]:

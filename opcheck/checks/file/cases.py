@@ -28,6 +28,8 @@ from opcheck.support.errors import InputError
 _MOST_DIMENSIONS_ALONE = 4
 _IMAGE_STRIDE = 32
 _MOST_GROWTH = 4
+_LONGEST = 520
+_MOST_THRESHOLD_CASES = 6
 
 
 @dataclass(frozen=True)
@@ -95,17 +97,31 @@ class FileCases:
                 found |= number == 0
                 yield case
 
+    def past_thresholds(self, thresholds: Sequence[tuple[int, int]]) -> Iterator[Case]:
+        """For each size that Python compares with a number, a size on the other side."""
+        example = {dimension.name: dimension.size for dimension in self.dimensions}
+        changes = [
+            (name, other)
+            for (name, size), (seen, number) in itertools.product(example.items(), thresholds)
+            for other in (number, number + (1 if size <= number else -1))
+            if size == seen and other != size and 0 < other <= max(_LONGEST, _MOST_GROWTH * size)
+        ]
+        for name, size in list(dict.fromkeys(changes))[:_MOST_THRESHOLD_CASES]:
+            yield from self.first_accepted("shapes", [self._resized({**example, name: size})])
+
     def size_pattern(self, failing: Case, is_right: Callable[[Case], bool]) -> SizePattern | None:
         """Of the first dimension that fails on its own."""
         example = {dimension.name: dimension.size for dimension in self.dimensions}
 
+        wrong = self._sizes[failing.trigger]
+
         def works(name: str, size: int) -> bool | None:
-            if size > _MOST_GROWTH * max(example[name], _IMAGE_STRIDE):
+            if size > max(_MOST_GROWTH * max(example[name], _IMAGE_STRIDE), wrong[name] + 1):
                 return None
             cases = self.first_accepted("shapes", [self._resized({**example, name: size})])
             return next(map(is_right, cases), None)
 
-        for name, size in self._sizes[failing.trigger].items():
+        for name, size in wrong.items():
             if size != example[name] and works(name, size) is False:
                 return find_pattern(name, example[name], size, functools.partial(works, name))
         return None
@@ -117,7 +133,7 @@ class FileCases:
             padded = [_padded(value, side) for value in example]
             if any(new is not old for new, old in zip(padded, example, strict=True)):
                 yield from self.first_accepted("edge", [(padded, f"masks padded on the {side}")])
-        for kind in () if is_lossy else edge.EDGE_CLASSES:
+        for kind in () if is_lossy else edge.edge_classes():
             if kind.applies_to([example[position] for position in free]):
                 torch.manual_seed(self._options.seed)
                 inputs = kind.overwrite(example, free, 0)

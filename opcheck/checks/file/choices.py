@@ -33,7 +33,8 @@ def settled(comparison: Comparison, judged: Judged, progress: OnProgress) -> Jud
         walk = comparison.line_up(judged, True, progress)
     except TooMuchToRecord:
         return judged
-    if any(each.match.pinned and not each.breaks_a_tie for each in stretches_of(walk)):
+    pinned = [each for each in stretches_of(walk) if each.match.pinned]
+    if not all(each.breaks_a_tie for each in pinned):
         return judged
     jumps = {
         node
@@ -61,6 +62,7 @@ def settled(comparison: Comparison, judged: Judged, progress: OnProgress) -> Jud
     flipped = sorted(
         {file.producers[name].name for name in made if errors[name] > _GATHERED_ROUNDING}
     )
+    flipped += (each.principal.name for each in pinned)
     if not flipped or any(errors[name] > _GATHERED_ROUNDING for name in read):
         return judged
     remark = f"Rounding flips a choice at {flipped[0]}. The file's is right too."

@@ -28,6 +28,8 @@ from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.support.progress import OnProgress
 
 _SLACK_OF_A_RIGHT_FILE = 1e-3
+_ROUGHLY_DB = 60
+_COLLAPSED_DB, _COLLAPSE_BY_DB = 3, 20
 _PADDING = "The signal-to-noise ratios leave out the positions that the mask marks as padding."
 _SYMPTOMS = {
     "missing-kernel": (rules.MISSING_KERNEL, "has no kernel in the runtime"),
@@ -76,6 +78,7 @@ class Comparison:
             self.kind = ""
         self.limits = loudness.Limits.of(self.kind, options.min_snr_db)
         self.pairing = self._paired(in_order)
+        self._usual: dict[str, float] = {}
         self._last: tuple[Case, OutputJudge] | None = None
 
     @property
@@ -109,6 +112,19 @@ class Comparison:
             return self._judge_lossy(case, expected, actual, level)
         return Judged(case, outcome, level if isinstance(outcome, Differs) else "none")
 
+    def is_roughly_right(self, case: Case) -> bool:
+        """Cheap, since it does not ask how far rounding moves the reference."""
+        try:
+            arrays = self.runner.run_path(
+                self.file.path, self.pairing.feeds(case.inputs), "default"
+            )
+        except RuntimeFailure:
+            return False
+        if self.kind or len(case.expected) != len(self.example.expected):
+            return self.judge(case).level != "error"
+        actual = self.pairing.actual(arrays, self.pairing.expected(case.expected))
+        return all(ratio.db > _ROUGHLY_DB for ratio in self.ratios(case, actual))
+
     def ratios(self, case: Case, actual: Sequence[Tensor]) -> list[loudness.Ratio]:
         expected = self.pairing.expected(case.expected)
         names = {at: name for name, at in self.pairing.inputs.items()}
@@ -118,7 +134,7 @@ class Comparison:
                 if any(new is not old for new, old in zip(kept, expected, strict=True)):
                     expected, actual = kept, [loudness.without_padding(a, value) for a in actual]
                     self.caveats += [_PADDING] * (case.probe in ("example", "user"))
-        found = loudness.ratios(list(self.pairing.outputs), expected, actual)
+        found = loudness.ratios(list(self.pairing.outputs), expected, actual, self._chosen)
         return [ratio for at, ratio in enumerate(found) if at not in self._random]
 
     def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
@@ -148,16 +164,17 @@ class Comparison:
             return Judged(case, Inconclusive(rules.RANDOM))
         names = list(self.pairing.outputs)
         levels = {ratio: ratio.level(self.limits) for ratio in ratios}
-        for ratio in ratios:
-            # Rounding reorders a detector's near ties, and the ratio then says little.
-            reordered = names.index(ratio.name) in self._chosen and ratio.db > -math.inf
-            is_float = expected[names.index(ratio.name)].is_floating_point()
-            if reordered and is_float and levels[ratio] == "error" and not self.options.min_snr_db:
-                levels[ratio] = "warning"
         worst = min(ratios, key=lambda r: (levels[r] != "error", levels[r] == "none", r.grade))
-        is_made_up = case.probe not in ("example", "user")
-        # The file was not calibrated for made-up inputs, so only a collapse counts there.
-        if levels[worst] == "none" or (is_made_up and not worst.grade < min(3, self.limits.error)):
+        if case is self.example:
+            self._usual = {ratio.name: ratio.grade for ratio in ratios}
+        if levels[worst] != "none" and case.probe not in ("example", "user"):
+            # The file was not calibrated for made-up inputs, so only a collapse counts there.
+            usual = min(self._usual.get(worst.name, 0), _ROUGHLY_DB)
+            least = max(min(_COLLAPSED_DB, self.limits.error), usual - _COLLAPSE_BY_DB)
+            is_label = not expected[names.index(worst.name)].is_floating_point()
+            has_collapsed = worst.db < (_COLLAPSED_DB if is_label else least)
+            levels[worst] = levels[worst] if has_collapsed else "none"
+        if levels[worst] == "none":
             return Judged(case, MATCH, ratios=ratios)
         symptom, detail = _noise_in_words(worst, self.limits, levels[worst])
         outcome = Differs(rules.TOO_NOISY, symptom, detail, output=names.index(worst.name))

@@ -124,7 +124,7 @@ class LineUp:
         file, tail = self._file, list[Node]()
         value = name
         while len(readers := file.readers.get(value, ())) == 1 and len(tail) < _LONGEST_TAIL:
-            [node] = readers
+            node = readers[0]
             idle = node.op_type in op_kinds.ROUNDINGS | op_kinds.RESHAPES
             others = [each for each in node.inputs if each != value and each not in file.fixed]
             if others or not (idle or node.op_type in op_kinds.ARITHMETIC):

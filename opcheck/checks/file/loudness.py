@@ -1,7 +1,7 @@
 """Signal-to-noise ratios of the outputs of a file that is meant to differ."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ _LEAST_GAP_DB = 20
 """A channel is lost, not merely weak, if it is this much noisier than its output."""
 _LEAST_CHANNEL_ELEMENTS = 16
 _LEAST_CHANNEL_PEAK = 0.05
-_LEAST_LABELS = 32
+_LEAST_LABELS = 16
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,32 @@ class Ratio:
 
 
 def ratios(
-    names: Sequence[str], expected: Sequence[Tensor], actual: Sequence[Tensor]
+    names: Sequence[str],
+    expected: Sequence[Tensor],
+    actual: Sequence[Tensor],
+    reordered: Collection[int] = (),
 ) -> list[Ratio]:
-    """For whole numbers, the share that differs counts as the noise's share of the power."""
+    """Rounding shuffles the near ties of a ranking, so the ``reordered`` outputs count as sets."""
     found = []
-    for name, want, got in zip(names, map(tensors.as_real, expected), actual, strict=True):
-        got = tensors.as_real(got)
+    for at, (name, want, got) in enumerate(zip(names, expected, actual, strict=True)):
+        want, got = tensors.as_real(want), tensors.as_real(got)
         if want.shape != got.shape:
             found.append(Ratio(name, -math.inf))
-            continue
-        db = decibels(Entry(tensors.to_array(want)).error_of(tensors.to_array(got)))
-        if want.is_floating_point():
-            found.append(Ratio(name, db, *_worst_channel(want.double(), got.double())))
-        else:
+        elif not want.is_floating_point():
+            differing = ~torch.isin(got.long(), want.long()) if at in reordered else got != want
             # One label in a handful may flip by the least rounding.
-            found.append(
-                Ratio(name, db + 10 * math.log10(max(1, _LEAST_LABELS / (want.numel() or 1))))
-            )
+            share = int(differing.sum()) / max(want.numel(), _LEAST_LABELS)
+            found.append(Ratio(name, decibels(share)))
+        elif at in reordered:
+            orders = ((want.sort(a).values, got.sort(a).values) for a in range(want.ndim))
+            found.append(Ratio(name, max(_db(*pair) for pair in [(want, got), *orders])))
+        else:
+            found.append(Ratio(name, _db(want, got), *_worst_channel(want.double(), got.double())))
     return found
+
+
+def _db(expected: Tensor, actual: Tensor) -> float:
+    return decibels(Entry(tensors.to_array(expected)).error_of(tensors.to_array(actual)))
 
 
 def without_padding(output: Tensor, mask: object) -> Tensor:

@@ -182,7 +182,8 @@ def _input_name(model: Any, path: Sequence[Any]) -> str:
     if group.idx == 1:
         return _joined([first, *inner])
     if isinstance(model, torch.jit.ScriptModule):
-        names = [argument.name for argument in model.forward.schema.arguments[1:]]
+        method: Any = model.forward
+        names = [argument.name for argument in method.schema.arguments[1:]]
     else:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

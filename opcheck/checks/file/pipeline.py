@@ -84,7 +84,7 @@ class Examination:
         record.results += verdicts.node_results(
             self._file, stretches, faults, record.origin, unchecked
         )
-        record.graph = verdicts.graph_of(self._file, first and first.walk, record.results)
+        record.graph = verdicts.graph_of(self._file, first.walk if first else None, record.results)
         record.results.append(
             whole_file.model_result(comparison, judged, self.diagnoses, lines, stage, record.origin)
         )

@@ -18,6 +18,8 @@ from opcheck.onnx_graph.file import Node
 
 _LOOKAHEAD = 24
 """A fused op may be a dozen nodes in the file, and three times that with quantization."""
+_ONLY_MOVE = op_kinds.MOVES | {"Gather"}
+_SHARE_OF_A_MOVE = 0.25
 _MOST_SUSPECTS = 48
 _MOST_CONSIDERED = 64
 _MOST_LAYERS_FUSED = 3
@@ -111,7 +113,11 @@ class Resync:
         estimates = walk.trace.alike(real)
         alike = sorted((root for root in free if root in estimates), key=estimates.__getitem__)
         nearest = sorted(free, key=lambda root: (near[root] + (root not in estimates), root.index))
-        for root in dict.fromkeys([*alike[:_MOST_BY_LIKENESS], *nearest[:_MOST_BY_DISTANCE]]):
+        # A node may spoil a value that it should leave alone, as a scale of ones does.
+        same = [each.root for each in lineage.sources if each.root in estimates and not match]
+        same = same if len(lineage.sources) == 1 and lineage.depth <= 2 and not own else []
+        roots = [*alike[:_MOST_BY_LIKENESS], *nearest[:_MOST_BY_DISTANCE], *same]
+        for root in dict.fromkeys(roots):
             yield from self._in_shapes(name, root, real.shape, lineage)
 
     def _in_shapes(
@@ -174,11 +180,12 @@ class Resync:
         """In order, the nearest nodes that depend on the value and that the walk has passed."""
         file, walk = self._file, self._walk
         waiting = sorted({node.index for node in file.readers.get(name, ())})
-        seen, counted = set(waiting), 0
+        seen, counted = set(waiting), 0.0
         while waiting and waiting[0] <= last and counted < _LOOKAHEAD:
             node = file.nodes[heapq.heappop(waiting)]
             if self._stepper.runs_alone(node):
-                counted += any(walk.lineage_of(each).reach for each in node.outputs)
+                if any(walk.lineage_of(each).reach for each in node.outputs):
+                    counted += _SHARE_OF_A_MOVE if node.op_type in _ONLY_MOVE else 1
                 yield node
             for output in node.outputs:
                 for reader in () if output in walk.matches else file.readers.get(output, ()):

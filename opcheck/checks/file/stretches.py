@@ -58,7 +58,9 @@ class Stretch:
         """Whether these are other indices of the very same top values."""
         node = self.walk.file.producers[self.value]
         values = self.walk.matches.get(node.outputs[0]) if node.op_type == "TopK" else None
-        return values is not None and not values.pinned and self.value != node.outputs[0]
+        if values is None or values.pinned or self.value == node.outputs[0]:
+            return False
+        return bool(self.match.actual.shape == self.match.entry.value.shape)
 
     @property
     def only_rounds(self) -> bool:

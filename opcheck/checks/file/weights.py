@@ -10,6 +10,7 @@ from opcheck.checks.file.trace import as_float, is_float, relative_error
 from opcheck.runtimes.protocol import Array
 
 _STORAGE_ERROR = {4: 1e-4, 8: 1e-4, 2: 1e-2}
+_MOST_STEPS = 1.0
 _BATCH_NORM_EPSILONS = (1e-5, 1e-3)
 
 
@@ -17,21 +18,40 @@ def differing_weight(stretch: Stretch, reference: Reference) -> str:
     """In words, the stored tensor that is furthest from its counterpart. Empty if none is."""
     file, found = stretch.walk.file, []
     theirs = list(_counterparts(stretch, reference))
-    for name in dict.fromkeys(name for node in stretch.nodes for name in node.inputs):
-        if (
-            name in file.stored
-            and is_float(ours := file.array(file.stored[name]))
-            and ours.size > 1
-        ):
-            errors = [
-                (_error(ours, array), label) for label, array in theirs if array.size == ours.size
-            ]
-            if errors and min(errors)[0] > _STORAGE_ERROR.get(ours.itemsize, np.inf):
-                found.append((ours.size, *min(errors), name))
-    if not found:
-        return ""
-    _, error, label, name = max(found)
-    return f"{name} is {error:.2%} off the reference's {label}"
+    read = dict.fromkeys(name for node in stretch.nodes for name in node.inputs)
+    for name in (name for name in read if name in file.stored):
+        ours = file.array(file.stored[name])
+        alike = [(label, array) for label, array in theirs if array.size == ours.size > 1]
+        if alike and is_float(ours) and not _is_scale(stretch, name):
+            error, label = min((_error(ours, array), label) for label, array in alike)
+            if error > _STORAGE_ERROR.get(ours.itemsize, np.inf):
+                found.append((ours.size, f"{name} is {error:.2%} off the reference's {label}"))
+        elif alike and ours.dtype in (np.int8, np.uint8) and ours.ndim > 1:
+            steps, label = min((_steps_off(ours, array), label) for label, array in alike)
+            if _MOST_STEPS < steps < np.inf:
+                found.append((ours.size, f"{name} is no rounding of the reference's {label}"))
+    return max(found, default=(0, ""))[1]
+
+
+def _is_scale(stretch: Stretch, name: str) -> bool:
+    """A quantized stretch has scales for its channels, as many as the reference has biases."""
+    is_quantized = stretch.match.lineage.kind in ("int8", "int4")
+    return is_quantized and all(r.op_type != "Add" for r in stretch.walk.file.readers[name])
+
+
+def _steps_off(ours: Array, theirs: Array) -> float:
+    """In steps of the grid, once each channel has the scale and the zero point that fit best."""
+    found = [np.inf]
+    for form in (f for f in (theirs, theirs.T) if f.shape == ours.shape):
+        for axis in {0, 1, ours.ndim - 1}:
+            y, x = (
+                np.moveaxis(as_float(a), axis, 0).reshape(ours.shape[axis], -1)
+                for a in (ours, form)
+            )
+            y, x = y - y.mean(1, keepdims=True), x - x.mean(1, keepdims=True)
+            slopes = (x * y).sum(1, keepdims=True) / ((x * x).sum(1, keepdims=True) + 1e-30)
+            found.append(float(np.sqrt(np.mean((y - slopes * x) ** 2))))
+    return min(found)
 
 
 def _counterparts(stretch: Stretch, reference: Reference) -> Iterator[tuple[str, Array]]:

@@ -36,9 +36,7 @@ def judge_all(comparison: Comparison, progress: OnProgress) -> list[Judged]:
             judged.append(judge(case))
             if judged[-1].level == "error":
                 if case.probe == "shapes":
-                    pattern = cases.size_pattern(
-                        case, lambda c: comparison.judge(c).level != "error"
-                    )
+                    pattern = cases.size_pattern(case, comparison.is_roughly_right)
                     judged[-1] = replace(judged[-1], sizes=pattern)
                 break
     return judged
@@ -64,10 +62,13 @@ def model_result(
     compared = (each for each in judged if not isinstance(each.outcome, Inconclusive))
     compared_on = tuple(dict.fromkeys(each.case.probe for each in compared))
     layers = diagnoses[0].layers if diagnoses else ()
-    if failed := failures(judged):
-        own = next((each for each in diagnoses if each.judged is failed[0]), None)
-        findings = [_finding(failed[0], stage, own, baked_lines)]
-        findings += (_finding(each, stage, None, ()) for each in failed[1:])
+    findings: list[Finding] = []
+    for each in failures(judged):
+        own = next((diagnosis for diagnosis in diagnoses if diagnosis.judged is each), None)
+        findings.append(_finding(each, stage, own, () if findings else baked_lines))
+    if isinstance(reference := comparison.reference, ModuleReference):
+        findings += baked.forgotten_state(reference)
+    if findings:
         location = next(iter(findings[0].suspect_locations), origin)
         return messages.failed(findings, "model", location=location, compared_on=compared_on)
     outcome = judged[0].outcome
@@ -114,6 +115,8 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
             yield case
         if not count:
             comparison.caveats.append("The reference accepts no other sizes, so none were tried.")
+        elif isinstance(reference, ModuleReference):
+            yield from cases.past_thresholds(baked.size_thresholds(reference))
     if "edge" in options.probes:
         yield from cases.edge(is_lossy=bool(comparison.kind))
 

@@ -113,7 +113,7 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
         {"dynamo": True, "dynamic_shapes": (automatic,) if any(automatic) else None},
         {"dynamo": False, "dynamic_axes": {name: each for name, each in axes.items() if each}},
     ]
-    names = {"input_names": list(pairs.inputs), "output_names": list(pairs.outputs)}
+    names: dict[str, Any] = {"input_names": list(pairs.inputs), "output_names": list(pairs.outputs)}
     model = _AsTheFile(comparison, inputs)
     model.training = False
     for number, way in enumerate(ways if opset_of(file) >= _LEAST_DYNAMO_OPSET else ways[::-1]):

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -155,11 +156,11 @@ class _Graft:
             array = self._donor.array(self._donor.stored[name])
             self.edit.weights.append(numpy_helper.from_array(array, own))
 
-    def _add(self, op_type: str, inputs: list[str], output: str = "", **attributes: int) -> str:
+    def _add(self, op_type: str, inputs: list[str], output: str = "", **attributes: Any) -> str:
         name = f"{self._prefix}{op_type}_{len(self.edit.nodes)}_"
         self.edit.nodes.append(
             helper.make_node(op_type, inputs, [output or name], name, **attributes)
-        )  # type: ignore[arg-type]
+        )
         return output or name
 
 
