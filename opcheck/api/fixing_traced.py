@@ -32,7 +32,7 @@ def mended(
     before = traced.check_traced(replace(target, export_kwargs={**settings, "f": first}), options)
     old = first if first.is_file() else None
     fails = [result for result in before.results if result.verdict == "fail"]
-    size = old and size_of(old)
+    size = size_of(old) if old else None
     if not fails:
         return _with(before, Mending(bytes_after=size)), old
 
@@ -79,8 +79,8 @@ def at_the_opset(target: Target, options: Options, outcome: Outcome) -> Outcome:
         return outcome
     done = "Exported with dynamo=False, which reaches the opset"
     change = Change(op=changes.WHOLE_MODEL, done=done, snippet=_SNIPPET.replace("True", "False"))
-    sizes = {"bytes_before": size_of(old), "bytes_after": size_of(new)}
-    return _with(after, Mending(changes=(change,), **sizes)), new
+    mending = Mending(changes=(change,), bytes_before=size_of(old), bytes_after=size_of(new))
+    return _with(after, mending), new
 
 
 def _with_the_same_interface(target: Target, options: Options, new: Path, old: Path) -> Outcome:

@@ -23,7 +23,6 @@ from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.support import debug
 
-_SETTINGS = "settings"
 _MOST_SNAPSHOTS = 8
 
 
@@ -84,7 +83,8 @@ def followed(options: Options, settings: project.Settings) -> Iterator[Follower]
     _hear_of_written_files()
     with tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True) as folder:
         follower = Follower(Path(folder), options, os.getpid())
-        Path(folder, _SETTINGS).write_bytes(pickle.dumps((options, settings)))
+        wrapper = functools.partial(_export_in_child, Path(folder), options, settings)
+        Path(folder, startup.WRAPPER).write_bytes(pickle.dumps(wrapper))
         path = [os.path.dirname(startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {startup.SPOOL: folder, "PYTHONPATH": os.pathsep.join(path)}
         listeners.followers.append(follower.note)
@@ -97,9 +97,9 @@ def followed(options: Options, settings: project.Settings) -> Iterator[Follower]
                 exported.release()
 
 
-def export_in_child(original: Callable[..., Any]) -> Callable[..., Any]:
-    spool = Path(os.environ[startup.SPOOL])
-    options, settings = pickle.loads((spool / _SETTINGS).read_bytes())
+def _export_in_child(
+    spool: Path, options: Options, settings: project.Settings, original: Callable[..., Any]
+) -> Callable[..., Any]:
     listeners.followers.append(Follower(spool, options, owner=None).note)
     return watching.checking_export(original, options, settings, lambda: True)
 

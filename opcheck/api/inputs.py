@@ -25,7 +25,7 @@ def with_own_arguments(target: Target) -> Target:
     import torch
 
     model, settings = target.model, dict(target.export_kwargs)
-    if not isinstance(model, getattr(torch.onnx, "ExportableModule", ())):
+    if not isinstance(target.model, getattr(torch.onnx, "ExportableModule", ())):
         return target
     settings["dynamo"] = True
     if torch.is_tensor(target.args) or target.args or settings.get("kwargs"):

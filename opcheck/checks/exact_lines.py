@@ -6,6 +6,7 @@ They come from a second capture, so ask for them only when something has failed.
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ class Recapture:
 
     def _stack_for(self, site: Site) -> tuple[Location, ...] | None:
         """That of the captured call which the site was decomposed from, if it is beyond doubt."""
-        origin = site.node
+        origin: Any = site.node
         while earlier := (
             origin.meta.get("from_node") if origin is site.node else origin.from_node
         ):

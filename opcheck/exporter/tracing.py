@@ -102,7 +102,7 @@ def trace(call: Call, function: Callable[..., Any], values: Sequence[Any], regis
     is_stuck = not (registry.is_registered(call.target) or _can_decompose(call.target))
     if is_stuck and captured.graph.find_nodes(op="call_function", target=call.target):
         raise NotImplementedError(f"it still calls {call.op}")
-    with shape_config.patch(backed_size_oblivious=True):
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = Program(_prepare(captured, registry))
     return Traced(captured, program, tuple(_guards(call, program)))
 

@@ -66,7 +66,7 @@ class _Round:
 
     @property
     def node_count(self) -> int | None:
-        return self.shipped and sum(1 for _ in self.shipped.model.graph.all_nodes())
+        return sum(1 for _ in self.shipped.model.graph.all_nodes()) if self.shipped else None
 
 
 class Search:
@@ -244,9 +244,8 @@ class Search:
             if failure.op and is_worth_mending(failure, self._options):
                 [site] = failure.suspects or [None]
                 tried = self._nodes.tried.get(site.call.signature, ()) if site else ()
-                yield Attempt(
-                    op=failure.op, location=site and source.location_of(site.node), tried=tried
-                )
+                place = source.location_of(site.node) if site else None
+                yield Attempt(op=failure.op, location=place, tried=tried)
             elif _is_the_models_own(failure):
                 place = next(iter(failure.finding.suspect_locations), None)
                 tried = self._tried.get(failure.key, ())

@@ -17,6 +17,8 @@ from typing import Any
 SPOOL = "OPCHECK_SPOOL"
 """The variable that names the folder in which all the processes leave what they saw."""
 WRITTEN, UNSEEN = "written", "unseen"
+WRAPPER = "wrapper"
+"""The spool's pickle of a function that takes torch's export and gives a checking one."""
 
 
 def note_written_files(event: str, arguments: tuple[Any, ...]) -> None:
@@ -43,9 +45,11 @@ def _checked(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.cache
     def stand_in() -> Callable[..., Any]:
         try:
-            from opcheck.api.following import export_in_child
+            import pickle
 
-            return export_in_child(original)
+            with open(os.path.join(os.environ[SPOOL], WRAPPER), "rb") as file:
+                checking: Callable[..., Any] = pickle.load(file)(original)
+            return checking
         except Exception:  # Another environment's Python, or the run is over.
             _append(UNSEEN, os.fsencode(sys.executable))
             return original

@@ -65,7 +65,7 @@ def is_right(trial: Trial) -> bool:
         captured = _captured(trial, subject)
     with graphs_of_export(lambda graphs: None) as graphs:
         exported = torch.onnx.export(captured, verbose=False, **settings)
-    assert exported is not None
+    assert exported is not None and exported.exported_program is not None
 
     options = _with_all_probes(trial.options)
     record = RunRecord("trial", options)

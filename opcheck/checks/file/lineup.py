@@ -123,7 +123,7 @@ class LineUp:
         """Whether a bias or a scale is still to come, which is too small to tell by the error."""
         file, tail = self._file, list[Node]()
         value = name
-        while len(readers := file.readers.get(value, ())) == 1 and len(tail) < _LONGEST_TAIL:
+        while len(readers := file.readers.get(value, [])) == 1 and len(tail) < _LONGEST_TAIL:
             node = readers[0]
             idle = node.op_type in op_kinds.ROUNDINGS | op_kinds.RESHAPES
             others = [each for each in node.inputs if each != value and each not in file.fixed]

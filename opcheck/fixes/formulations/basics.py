@@ -86,7 +86,7 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 
 def common_dtype(a: Operand, b: Operand) -> torch.dtype:
-    plain = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    plain: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     return torch.result_type(plain.get(type(a), a), plain.get(type(b), b))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ class _Parts(NamedTuple):
     imaginary: Tensor
 
 
+_Body = TypeVar("_Body", bound=Callable[..., _Parts | Tensor])
+
+
 def _parts(z: Operand) -> _Parts:
     if isinstance(z, Tensor) and z.is_complex():
         pairs = cast(torch.view_as_real(z.resolve_conj()), torch.float64)
@@ -41,10 +44,10 @@ def _joined(parts: _Parts, dtype: torch.dtype) -> Tensor:
     return torch.view_as_complex(cast(pairs, dtype.to_real()))
 
 
-def _elementwise(*ops: str, operands: int = 1) -> Callable[[Any], Any]:
+def _elementwise(*ops: str, operands: int = 1) -> Callable[[_Body], _Body]:
     """Register a function of parts, which returns parts or one real tensor."""
 
-    def register(body: Callable[..., _Parts | Tensor]) -> Any:
+    def register(body: _Body) -> _Body:
         @formulates("the function of the real and imaginary parts", *ops, on_complex=True)
         def on_parts(*args: Any) -> Tensor:
             dtype = common_dtype(args[0], args[operands - 1])

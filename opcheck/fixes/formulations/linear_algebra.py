@@ -140,7 +140,8 @@ def lu_unpack(packed: Tensor, pivots: Tensor, data: bool, permutation: bool) -> 
 
 @formulates("Gaussian elimination", "linalg_lu")
 def lu(a: Tensor, pivoting: bool) -> tuple[Tensor, ...]:
-    return lu_unpack(*lu_factor(a, pivoting, outputs=2), True, True)
+    packed, pivots = lu_factor(a, pivoting, outputs=2)
+    return lu_unpack(packed, pivots, True, True)
 
 
 @formulates("Gaussian elimination", "linalg_lu_solve")

@@ -145,7 +145,7 @@ def resize(x: Tensor, counts: Sequence[Size] | None, *rest: Any, taps: Any, alig
     aligned, factors = (rest[0], rest[1:]) if aligns else (False, rest)
     sizes = x.shape[2:]
     if len(factors) == 1 and not isinstance(factors[0], float):  # The overload with a list.
-        factors = factors[0] or [None] * len(sizes)
+        factors = tuple(factors[0] or [None] * len(sizes))
     counts = counts or [_scaled(size, factor) for size, factor in zip(sizes, factors, strict=True)]
     result = widened(x)
     precision = result if x.is_floating_point() else constant(0, torch.float32, x.device)

@@ -83,7 +83,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 @formulates("the positions of a vector, with no coordinates", "nonzero")
 def nonzero_of_scalar(x: Tensor) -> Tensor:
     require(x.dim() == 0, "rank 0")
-    return torch.ops.aten.index.Tensor(x.new_zeros(1, 1, dtype=torch.int64), [flat(x) != 0])[:, :0]
+    row = x.new_zeros(1, 1, dtype=torch.int64)
+    rows: Tensor = torch.ops.aten.index.Tensor(row, [flat(x) != 0])
+    return rows[:, :0]
 
 
 @formulates("positions from a running count", "nonzero_static")

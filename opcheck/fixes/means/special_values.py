@@ -71,7 +71,7 @@ def _correction(fault: Fault, kinds: Sequence[Kind]) -> Answer | None:
         return None
     constant = wanted[0].flatten()[0].clone()
     answers: list[Answer] = [lambda inputs: constant]
-    answers += [lambda inputs, slot=slot: inputs[slot] for slot in range(len(kinds))]  # type: ignore[misc]
+    answers += [lambda inputs, slot=slot: inputs[slot] for slot in range(len(kinds))]
     for answer in answers:
         given = (answer(inputs).to(constant.dtype) for inputs in samples)
         if not any(distance(g.expand_as(w), w).any() for g, w in zip(given, wanted, strict=True)):

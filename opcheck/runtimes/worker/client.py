@@ -82,7 +82,6 @@ class Worker:
         """The model's outputs, valid until the next run. Without feeds, it is only loaded."""
         request = ("run", (runtime or self.runtime, model, optimization, feeds))
         self.ran_on = ""
-        outputs: list[Array]
         try:
             outputs, self.ran_on = self._ask(request, timeout)
         except RuntimeFailure as failure:
@@ -90,7 +89,7 @@ class Worker:
                 raise
             # Something else may have killed the worker. It is the model's doing if it recurs.
             outputs, self.ran_on = self._ask(request, timeout)
-        return outputs
+        return list(outputs)
 
     def call(self, method: str, *arguments: Any, timeout: float) -> None:
         """Call a method that the runtime has beyond the protocol."""
