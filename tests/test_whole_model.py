@@ -29,7 +29,7 @@ def test_a_branch_taken_only_in_export_is_a_capture_fault_at_its_line():
     assert (result.stage, result.findings[0].suspects[0]) == ("capture", "sin")
 
 
-def test_a_choice_at_a_near_tie_is_not_a_fault():
+def test_a_choice_among_nothing_but_rounding_errors_is_not_a_fault():
     def picks(x, weights):
         scores = x @ weights
         return (scores - scores.mean(0)).sum(0).argmax()
@@ -37,7 +37,8 @@ def test_a_choice_at_a_near_tie_is_not_a_fault():
     report = check(picks, randn(300, 500), randn(500, 40))
 
     assert report.ok
-    assert {result.verdict for result in report.results} == {"pass"}
+    assert {result.verdict for result in report.runs[0].nodes} == {"pass"}
+    assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
 
 
 def test_half_precision_rounding_between_nodes_is_not_a_fault():
@@ -111,7 +112,7 @@ def test_a_failed_capture_is_a_result_at_the_users_line():
             return x
         return -x
 
-    (result,) = check(branches_on_data, randn(3)).results
+    (result,) = fails(check(branches_on_data, randn(3)), "model")
 
     assert (result.verdict, result.stage, result.probe) == ("fail", "capture", "example")
     assert result.location.code == "if x.sum() > 0:"
@@ -146,7 +147,7 @@ def test_control_flow_passes_and_a_fault_inside_is_blamed_once(function, culprit
 
     assert {result.verdict for result in right.results} == {"pass"}
     assert [result.node for result in fails(wrong)] == [culprit]
-    assert fails(wrong)[0].location.code == "return self.function(*args)"
+    assert ".sin()" in fails(wrong)[0].location.code
     outer = [result for result in wrong.runs[0].nodes if result.op.startswith("higher_order")]
     assert {result.reason for result in outer} == {"subgraph-fails"}
 

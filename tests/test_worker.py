@@ -30,7 +30,8 @@ def takes_many_minutes(x):
 
 def workers(parent=None):
     children = (parent or psutil.Process()).children(recursive=True)
-    return [child for child in children if "opcheck.runtimes.worker" in child.cmdline()]
+    commands = {child: child.as_dict(["cmdline"], ad_value=[])["cmdline"] for child in children}
+    return [child for child in children if "opcheck.runtimes.worker" in commands[child]]
 
 
 @pytest.fixture

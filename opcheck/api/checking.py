@@ -85,7 +85,7 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
     from opcheck.isolation.helper import NotPortable
     from opcheck.reporting.progress_bar import progress_bar
 
-    if isinstance(target.model, str | os.PathLike):
+    if _names_a_file(target.model):
         return comparing.compare_target(target, target.model, *each_runtime)
     target = completed(usable(target))
     if traced.is_traced(target):
@@ -101,6 +101,12 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
             raise
         except Exception as error:
             return own_error_report(target, each_runtime, error)
+
+
+def _names_a_file(model: Any) -> bool:
+    """Any other text is more likely a model's name, given by mistake."""
+    is_text = isinstance(model, str)
+    return isinstance(model, os.PathLike) or (is_text and any(map(model.count, "./\\")))
 
 
 def _export_and_check(

@@ -34,7 +34,7 @@ from opcheck.support import debug
 from opcheck.support.errors import causes
 
 _SECONDS_IN_ALL = 90.0
-_SECONDS_TO_SHRINK = 3.0
+_SECONDS_TO_SHRINK = 10.0
 _PRIVATE = "Only values from your model show it, so the folder holds some: look before sharing."
 _FROZEN = "It runs the saved ONNX, so it shows a mended runtime but not a mended exporter."
 
