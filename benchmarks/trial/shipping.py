@@ -1,0 +1,36 @@
+"""The files that people ship: a TorchScript export, and float16 and int8 versions of a file."""
+
+import onnx
+import torch
+from onnxruntime import quantization
+from onnxruntime.transformers import float16
+
+
+def torchscript(subject, path):
+    names, axes = list(subject.inputs), subject.dynamic_axes
+    torch.onnx.export(
+        subject.model, subject.draw(0), path, dynamo=False, input_names=names, dynamic_axes=axes
+    )
+
+
+def halved(subject, source, path):
+    onnx.save(float16.convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
+
+
+def quantized(subject, source, path):
+    """Static where there are convolutions and dynamic elsewhere, as ONNX Runtime advises."""
+    model = onnx.load(source)
+    # The quantizer transposes weights, and then trips over their declared shapes.
+    del model.graph.value_info[:]
+    if sum(node.op_type == "Conv" for node in model.graph.node) < 3:
+        quantization.quantize_dynamic(model, path)
+        return
+    used = {each.name for each in model.graph.input}
+    batches = (zip(subject.inputs, subject.draw(seed), strict=True) for seed in range(4))
+    feeds = ({name: each.numpy() for name, each in batch if name in used} for batch in batches)
+
+    class Batches(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(feeds, None)
+
+    quantization.quantize_static(model, path, Batches())
