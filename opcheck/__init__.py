@@ -10,7 +10,7 @@ from opcheck.api.drawing import draw
 from opcheck.api.fixing import fix
 from opcheck.api.inputs import register_container
 from opcheck.api.legacy import ExportOptions, dynamo_export
-from opcheck.api.watching import watch
+from opcheck.api.scripts.watching import watch
 from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.results.records import Result, Run

@@ -303,3 +303,52 @@ def test_random_faults_in_an_encoder_are_placed():
         if not (report := compare(model, args, "spoiled.onnx")).ok:
             placed.append([planted[0] in fail.onnx_nodes for fail in fails(report)] == [True])
     assert sum(placed) >= 7
+
+
+class Noisy(nn.Module):
+    def __init__(self, spread):
+        super().__init__()
+        self.spread = spread
+
+    def forward(self, x):
+        return x.relu(), x + self.spread * torch.randn_like(x)
+
+
+def test_a_random_output_is_judged_by_its_draws():
+    args = (randn(8, 32) + 5,)
+    right = compare(Noisy(0.1), args, traced(Noisy(0.1), args))
+    assert right.ok and "16 draws" in right.runs[0].whole_model.message
+    assert compare(Noisy(0.1), args, traced(Noisy(0.3), args)).status == 1
+
+
+def test_axes_of_one_size_and_two_names_get_sizes_of_their_own():
+    def scaled(source, target):
+        return target * (torch.ones_like(source).sum() + 0 * source.sum())
+
+    def mistaken(source, target):
+        return target * (torch.ones_like(target).sum() + 0 * source.sum())
+
+    args, axes = (randn(4), randn(4) + 1), {"s": {0: "source"}, "t": {0: "target"}}
+    path = traced(Function(mistaken), args, input_names=["s", "t"], dynamic_axes=axes)
+    [finding] = compare(Function(scaled), args, path).runs[0].whole_model.findings
+    assert finding.trigger == "source=5, target=7"
+
+
+def test_a_module_that_reads_its_own_training_flag_is_compared_in_eval_mode():
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return x + 1 if self.training else x.relu()
+
+    model = Shifted()
+    report = compare(model, IMAGE, traced(Shifted(), IMAGE))
+    assert is_clean(report) and "eval mode" in report.runs[0].caveats[0] and model.training
+
+
+def test_a_sequence_output_is_refused_and_not_blamed():
+    def as_sequence(model):
+        [output] = model.graph.output
+        model.graph.node.append(helper.make_node("SequenceConstruct", [output.name], ["all"]))
+        output.CopyFrom(helper.make_tensor_sequence_value_info("all", onnx.TensorProto.FLOAT, None))
+
+    with pytest.raises(opcheck.InputError, match=r"all of .* is a sequence"):
+        compare(Net(), IMAGE, edited(traced(Net(), IMAGE), as_sequence))

@@ -8,11 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from opcheck.fixes.install import free_name, install
 from torch.nn import functional
 
 import opcheck
 from opcheck.fixes.fewest import fewest
-from opcheck.fixes.install import free_name, install
 from tests.support import PROJECT, WRONG_GELU, Function, Mlp, command, fails, op, randn
 
 slow = pytest.mark.slow

@@ -42,7 +42,9 @@ def ops(path):
 
 def test_the_wrong_node_alone_is_put_back_and_the_axes_stay_dynamic():
     right = traced(Net(), IMAGE, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, **OLD)
-    [change] = mended(Net(), IMAGE, files.edited(right, files.lose_a_slope)).changes
+    mending = mended(Net(), IMAGE, files.edited(right, files.lose_a_slope))
+    [change] = mending.changes
+    assert mending.bytes_after == Path("fixed.onnx").stat().st_size
     assert (change.op, change.module, change.added_nodes) == ("onnx.LeakyRelu", "stages.1.2", 0)
     assert ops("fixed.onnx") == ops(right)
     assert decibels(Net(), (randn(5, 4, 8, 8),)) > 100
@@ -129,3 +131,9 @@ def test_what_cannot_be_mended_is_not_written():
     report = opcheck.fix(model, args, "fixed.onnx", source=source)
     assert report.status == 1 and report.runs[0].mending.unmended[0].tried
     assert not Path("fixed.onnx").exists()
+
+
+def test_the_reference_file_is_never_the_destination():
+    right = traced(Net(), IMAGE)
+    with pytest.raises(opcheck.InputError, match="overwrite the input"):
+        opcheck.fix(right, IMAGE, right, source=files.edited(right, files.lose_a_slope))

@@ -43,3 +43,9 @@ def test_the_quick_fix_in_a_log_makes_the_export_right():
 )
 def test_only_a_plain_call_is_edited(code, expected):
     assert edited(code, "optimize=False") == expected
+
+
+def test_torchscript_is_offered_only_where_a_file_is_all_that_is_wanted():
+    assert "dynamo=False" in edited('torch.onnx.export(m, x, "m.onnx")', "dynamo=False")
+    assert not edited('program = torch.onnx.export(m, x, "m.onnx")', "dynamo=False")
+    assert not edited("torch.onnx.export(m, x).save(path)", "dynamo=False")

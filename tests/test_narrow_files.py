@@ -145,3 +145,34 @@ def test_the_published_files_of_minilm():
     }
     assert wanted - {result.module for result in plain.results} == {"pooler.dense"}
     assert 12 < int8.runs[0].precision.outputs[0].snr_db < 20
+
+
+def test_an_output_that_no_narrow_node_reaches_is_judged_as_float32():
+    class TwoHeads(nn.Module):
+        def __init__(self, slope):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.activation = nn.Linear(32, 32), nn.LeakyReLU(slope)
+
+        def forward(self, x):
+            return self.layer(x), self.activation(x)
+
+    assert compare(TwoHeads(0.2), TOKENS, files.dynamic_int8(traced(TwoHeads(0.2), TOKENS))).ok
+    report = compare(TwoHeads(0.2), TOKENS, files.dynamic_int8(traced(TwoHeads(0.21), TOKENS)))
+    assert report.status == 1 and [
+        fail.module for fail in fails(report) if fail.level == "error"
+    ] == ["activation"]
+
+
+def test_a_lone_label_that_differs_is_a_warning():
+    class Label(nn.Module):
+        def __init__(self, sign):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.sign = nn.Linear(32, 32), sign
+
+        def forward(self, x):
+            return (self.layer(x).sum((0, 1)) * self.sign).argmax(0, keepdim=True)
+
+    report = compare(Label(1), TOKENS, files.dynamic_int8(traced(Label(-1), TOKENS)))
+    assert "other labels" in report.runs[0].whole_model.message

@@ -64,6 +64,17 @@ def test_a_branch_on_a_size_is_named_with_its_pattern(width):
     assert finding.suspect_locations[0].code == "if x.shape[1] % 2:"
 
 
+def test_a_size_far_from_the_example_is_tried_where_the_export_assumed_otherwise():
+    def doubled_in_blocks(x):
+        blocks = F.avg_pool1d(x, 32)
+        return blocks * 2 if blocks.shape[-1] % 4 == 3 else blocks
+
+    (finding,) = findings_for(doubled_in_blocks, randn(2, 176), {1: "length"})
+
+    assert all(size // 32 % 4 == 3 for size in finding.sizes.failing)
+    assert "% 4 == 3" in finding.suspect_locations[0].code
+
+
 def halved(x):
     if x.shape[0] % 2 or x.shape[1] > 20:
         return x

@@ -196,3 +196,13 @@ def test_run_sees_the_exports_of_child_processes():
         "forked": 0,
         "int8.onnx": 1,
     }
+
+
+@slow
+def test_run_answers_for_a_file_derived_from_a_program_that_was_saved_later():
+    done, runs = run("""
+        torch.onnx.export(files.Net(), files.IMAGE).save("saved.onnx")
+        files.edited("saved.onnx", files.lose_a_slope)
+    """)
+    assert done.returncode == 1
+    assert {name: run.status for name, run in runs.items()} == {"Net": 0, "shipped.onnx": 1}

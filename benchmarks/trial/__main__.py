@@ -25,7 +25,7 @@ def warm_up():
     shapes = ({0: "batch"},)
     layer = torch.nn.Linear(2, 2).eval()
     torch.onnx.export(layer, (torch.ones(2, 2),), dynamic_shapes=shapes, verbose=False)
-    for module in ("api.checker", "api.mender", "checks.file.pipeline"):
+    for module in ("api.child.checker", "api.child.mender", "checks.file.pipeline"):
         importlib.import_module(f"opcheck.{module}")
     gc.freeze()
 

@@ -41,8 +41,8 @@ def compile_openvino(
 def compile_target(target: Target, options: Options) -> bytes:
     import torch
 
-    from opcheck.api.blob_check import arguments_for, verified_blob
     from opcheck.api.checking import check_target
+    from opcheck.api.child.blob_check import arguments_for, verified_blob
     from opcheck.isolation.apart import run_apart
 
     registry.require_known(options.runtime)

@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.api import comparing, fix_session, listeners, traced
+from opcheck.api import comparing, listeners, traced
 from opcheck.api.inputs import with_own_arguments
 from opcheck.api.line_edits import with_line_edits
+from opcheck.api.mending import fix_session
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
@@ -156,7 +157,7 @@ def checked_export(
     for listener in listeners.listeners:
         listener(report)
     for follower in listeners.followers:
-        follower(target, report)
+        follower(target, outcome, report)
     return _with_diagnostics(outcome, report), report
 
 

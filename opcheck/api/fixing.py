@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.api import checking, fix_session
-from opcheck.api.fixing_files import mend_file
+from opcheck.api import checking
+from opcheck.api.mending import fix_session, install
+from opcheck.api.mending.files import mend_file
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options, require_options
-from opcheck.fixes import install
 from opcheck.report import Report
 from opcheck.support.errors import InputError
 
@@ -39,7 +39,7 @@ def fix(
 def fix_target(
     target: Target, f: Any, options: Options, own: project.Settings, source: Any = None
 ) -> Report:
-    destination = fix_session.destination_of(f, source)
+    destination = fix_session.destination_of(f, source, target.model)
     with install.scratch_beside(destination) as scratch:
         if source is None:
             if isinstance(target.model, str | os.PathLike):

@@ -37,12 +37,16 @@ def with_line_edits(report: Report) -> Report:
 def edited(code: str, argument: str) -> str:
     """The line with that argument, or nothing unless it plainly holds one whole export call."""
     try:
-        nodes = ast.walk(ast.parse(code))
+        nodes = list(ast.walk(ast.parse(code)))
         [call] = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in _EXPORTS]
     except (SyntaxError, ValueError):
         return ""
     keywords = {keyword.arg: keyword for keyword in call.keywords}
     if None in keywords or not (call.args or keywords):
+        return ""
+    # A TorchScript export returns nothing, and so needs a file.
+    is_statement = any(isinstance(n, ast.Expr) and n.value is call for n in nodes)
+    if argument == "dynamo=False" and not (is_statement and (call.args[2:] or "f" in keywords)):
         return ""
     # The tree's offsets count bytes.
     line = code.encode()

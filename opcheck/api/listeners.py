@@ -10,8 +10,8 @@ from opcheck.report import Report
 listeners: list[Callable[[Report], None]] = []
 """Each gets the report on every export that is checked as it happens."""
 
-followers: list[Callable[[Target, Report], None]] = []
-"""Each also gets what was exported, while the model is still as the export saw it."""
+followers: list[Callable[[Target, object, Report], None]] = []
+"""Each also gets what was exported and what came back, while the model is as the export saw it."""
 
 _checking = ContextVar("checking", default=False)
 

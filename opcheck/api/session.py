@@ -165,7 +165,7 @@ class _Session:
 
 def _checker_module() -> Any:
     """Imported late, where a torch that has moved its private names cannot stop the export."""
-    return importlib.import_module("opcheck.api.checker")
+    return importlib.import_module("opcheck.api.child.checker")
 
 
 def _in_helper(target: Target, each_runtime: Sequence[Options], link: Link) -> Any:

@@ -8,7 +8,7 @@ from opcheck.checks.cases import Case, Cases
 from opcheck.checks.explain import explain
 from opcheck.checks.failure import Failure, party_of
 from opcheck.checks.model import pitfalls
-from opcheck.checks.model.sizes import bound_cases
+from opcheck.checks.model.sizes import assumption_cases, bound_cases
 from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.module_runs import Rejected
 from opcheck.checks.nodes.activations import walk
@@ -176,9 +176,10 @@ class _Pipeline:
         others = [*maker.repeats_apart(), *maker.other_values()] * ("example" in self._probes)
         resized = maker.resized("shapes", self._axes.other_sizes() * ("shapes" in self._probes))
         emptied = maker.resized("edge", self._axes.empty_sizes() * ("edge" in self._probes))
-        bounds = (
-            [*bound_cases(maker, self._axes, self._program)] if "shapes" in self._probes else []
-        )
+        bounds: list[Case] = []
+        if "shapes" in self._probes:
+            bounds += bound_cases(maker, self._axes, self._program)
+            bounds += assumption_cases(maker, self._axes, self._program, [*resized, *bounds])
         self._record.caveats += maker.caveats
         cases: Iterable[Case] = [*chosen, *others, *resized, *bounds]
         if "edge" in self._probes:

@@ -52,11 +52,14 @@ def marked(result: Result, changes: Sequence[Change]) -> Result:
     ]
     if not own or result.verdict == "fail":
         return result
-    done = "; ".join(change.done for change in own)
-    location = result.location or own[0].location
-    return replace(
-        result, mended=done, location=location, message=f"{result.message} Mended: {done}."
-    )
+    placed = replace(result, location=result.location or own[0].location)
+    return as_mended(placed, "; ".join(change.done for change in own))
+
+
+def as_mended(result: Result, done: str) -> Result:
+    if result.verdict == "fail":
+        return result
+    return replace(result, mended=done, message=f"{result.message} Mended: {done}.")
 
 
 def sentence_case(text: str) -> str:

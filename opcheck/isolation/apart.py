@@ -46,7 +46,7 @@ def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = 
     if not can_fork_with(*holding):
         return Helper(work)
     with exporting:
-        preload("opcheck.api.checker")
+        preload("opcheck.api.child.checker")
         return Fork(work, same_thread=same_thread)
 
 

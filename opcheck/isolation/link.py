@@ -50,9 +50,6 @@ class Link:
     def receive(self) -> Any:
         return pickle.loads(self._reader.recv_bytes())
 
-    def has_message(self) -> bool:
-        return bool(self._reader.poll())
-
     def send_draft(self, result: Any) -> None:
         self.send(("draft", result))
 

@@ -1,11 +1,12 @@
 """Judging a random output by many draws from each side."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opcheck.judge.compare import distance, magnitudes, widen, wrong_values
+from opcheck.judge.compare import align, comparable, distance, magnitudes, widen, wrong_values
 from opcheck.judge.model import relative_allowance
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.judge.scale import local_scale
@@ -16,6 +17,21 @@ _SHUFFLES = 1000
 _TIMES_SHUFFLED = 2
 _MOST_NOISE_FOR_A_PASS = 0.1
 _CRITERION = f"the spread of {DRAWS} draws from each side"
+
+
+def compare_runs(
+    index: int, actual: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Any]]
+) -> Outcome:
+    """One output, over several runs of each side."""
+    got = [outputs[index] for outputs in actual]
+    want = [comparable(outputs[index], got[0]) for outputs in expected]
+    if len({tensor.shape for tensor in want}) > 1:
+        return Inconclusive(rules.RANDOM, "their sizes vary")
+    for each in got:
+        # At its own place, so that a difference names the right output.
+        if isinstance(wrong := align(want[:1] * (index + 1), want[:1] * index + [each]), Differs):
+            return wrong
+    return compare_draws(index, got, want)
 
 
 def compare_draws(index: int, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Outcome:

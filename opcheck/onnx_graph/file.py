@@ -69,6 +69,13 @@ class OnnxFile:
             if self.fixed.issuperset(node.inputs) and not op_kinds.is_random(node.proto):
                 self.fixed.update(node.outputs)
 
+    @property
+    def size(self) -> int:
+        """In bytes, with its external data."""
+        external = (each for each in tensors_of(self.model.graph) if each.data_location)
+        paths = {self.path, *(Path(_external(self.path, each).path) for each in external)}
+        return sum(path.stat().st_size for path in paths)
+
     def array(self, tensor: onnx.TensorProto) -> Array:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             return _external(self.path, tensor).numpy()

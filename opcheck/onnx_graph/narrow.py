@@ -61,6 +61,21 @@ def kind_of_file(file: OnnxFile) -> str:
     return coarsest([*inputs, *in_functions, *(kind_of_node(file, node) for node in file.nodes)])
 
 
+def exact_outputs(file: OnnxFile) -> set[str]:
+    """The outputs that no narrow number has any part in."""
+    if any(_kind_of_op(node) for each in file.model.functions for node in each.node):
+        return set()
+    inputs = {v.name for v in file.inputs if _kind_of_type(v.type.tensor_type.elem_type)}
+
+    def is_narrow(node: Node) -> bool:
+        held = (attribute.t.data_type for attribute in node.proto.attribute)
+        reads = inputs.intersection(node.inputs) or any(map(_kind_of_type, held))
+        return bool(reads or kind_of_node(file, node))
+
+    computed = {value.name for value in file.outputs if value.name in file.producers}
+    return computed - file.downstream(is_narrow)
+
+
 def grid_of(file: OnnxFile, name: str) -> Grid | None:
     """Operators on integers take each one with its scale and its zero point right after it."""
     for reader in file.readers.get(name, ()):

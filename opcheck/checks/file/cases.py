@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ _IMAGE_STRIDE = 32
 _MOST_GROWTH = 4
 _LONGEST = 520
 _MOST_THRESHOLD_CASES = 6
+_MADE_UP_NAME = re.compile(r"|\?|None|s\d+|unk__\d+|.*_dynamic_axes_\d+")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _Dimension:
     name: str
     size: int
     axes: list[tuple[int, int]]
+    is_vague: bool
 
 
 def real_case(reference: Reference, probe: str, inputs: Sequence[Any], trigger: str = "") -> Case:
@@ -209,11 +212,18 @@ class FileCases:
                 if isinstance(name, int) or (name and name in derived):
                     continue
                 size = example[position].shape[axis]
-                twins = (d for d in found if d.size == size and d.axes[0][1] == axis)
+                twins = (
+                    d
+                    for d in found
+                    if d.size == size and d.axes[0][1] == axis
+                    if _is_vague(name, value.name) or d.is_vague
+                )
                 dimension = names.get(name) or next(twins, None)
                 if dimension is None or dimension.size != size:
                     label = name if name and name not in names else f"{value.name}.shape[{axis}]"
-                    found.append(dimension := _Dimension(label, size, []))
+                    found.append(
+                        dimension := _Dimension(label, size, [], _is_vague(name, value.name))
+                    )
                 dimension.axes.append((position, axis))
                 if name and name not in ("?", "None"):
                     names.setdefault(name, dimension)
@@ -224,6 +234,11 @@ class FileCases:
                     if (dimension.size, dimension.axes[0][1]) == (size, axis):
                         dimension.axes.append((position, axis))
         return found
+
+
+def _is_vague(axis_name: str, input_name: str) -> bool:
+    """Whether the name does not show that the axis is free of others of its size."""
+    return bool(_MADE_UP_NAME.fullmatch(axis_name)) or "mask" in input_name.lower()
 
 
 def _padded(value: Any, side: str) -> Any:

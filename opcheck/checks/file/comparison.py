@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import Tensor
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file import loudness, pairing
+from opcheck.checks.file import loudness, pairing, random_outputs
 from opcheck.checks.file.lineup import LineUp
 from opcheck.checks.file.matching import EXACT
 from opcheck.checks.file.reference import Reference
@@ -17,8 +17,8 @@ from opcheck.checks.file.stepping import Stepper
 from opcheck.checks.file.walk import Walk
 from opcheck.config.options import Options
 from opcheck.judge.compare import align
-from opcheck.judge.model import OutputJudge
-from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Outcome
+from opcheck.judge.model import OutputJudge, gravest
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import rules
@@ -104,10 +104,15 @@ class Comparison:
         expected = self.pairing.expected(case.expected)
         actual = self.pairing.actual(arrays, expected)
         if self.kind:
-            return self._judge_lossy(case, expected, actual, level)
+            judged = self._judge_lossy(case, expected, actual, level)
+            has_exact = len(self._lossy) < len(expected) and self.options.min_snr_db is None
+            if has_exact and judged.level != "error":
+                outcome = self._judge_of(case).compare(self._without_lossy(actual, expected))
+                return Judged(case, outcome, level) if isinstance(outcome, Differs) else judged
+            return judged
         outcome = self._judge_of(case).compare(actual)
-        if outcome == MATCH and len(self._random) == len(expected):
-            outcome = Inconclusive(rules.RANDOM)
+        if self._random and not isinstance(outcome, Differs):
+            outcome = self._with_random_outputs(case, outcome, runner, optimization)
         if isinstance(outcome, Differs) and self.options.min_snr_db is not None:
             return self._judge_lossy(case, expected, actual, level)
         return Judged(case, outcome, level if isinstance(outcome, Differs) else "none")
@@ -180,6 +185,23 @@ class Comparison:
         outcome = Differs(rules.TOO_NOISY, symptom, detail, output=names.index(worst.name))
         return Judged(case, outcome, level if levels[worst] == "error" else "warning", ratios)
 
+    def _with_random_outputs(
+        self, case: Case, steady: Outcome, runner: PieceRunner, optimization: Optimization
+    ) -> Outcome:
+        """Draws cost a run each, so only the example gets them."""
+        drawn: Outcome = Inconclusive(rules.RANDOM)
+        if case is self.example:
+            sides = self.reference, self.pairing, runner, optimization
+            drawn = random_outputs.compared(case, self._random, *sides)
+        if len(self._random) == len(self.pairing.outputs):
+            return drawn
+        if isinstance(drawn, Inconclusive):
+            drawn = Match(f"Outputs {sorted(self._random)} are random, and draws did not tell.")
+        return gravest([steady, drawn])
+
+    def _without_lossy(self, actual: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
+        return [expected[at] if at in self._lossy else got for at, got in enumerate(actual)]
+
     def _judge_of(self, case: Case) -> OutputJudge:
         if self._last is None or self._last[0] is not case:
             judge = OutputJudge(
@@ -195,6 +217,11 @@ class Comparison:
     def _random(self) -> set[int]:
         reached = self.file.downstream(lambda node: op_kinds.is_random(node.proto))
         return {at for at, name in enumerate(self.pairing.outputs) if name in reached}
+
+    @cached_property
+    def _lossy(self) -> set[int]:
+        exact = narrow.exact_outputs(self.file)
+        return {at for at, name in enumerate(self.pairing.outputs) if name not in exact}
 
     @cached_property
     def _chosen(self) -> set[int]:
@@ -244,6 +271,8 @@ def _noise_in_words(ratio: loudness.Ratio, limits: loudness.Limits, level: str) 
         )
     if ratio.db == -math.inf:
         return "gives NaN or infinity", f"output {ratio.name} is not finite where it should be"
+    if ratio.is_relabelled and ratio.db >= limits.warning:
+        return "gives other labels", f"most of output {ratio.name} differs"
     limit = limits.error if level == "error" else limits.warning
     return "is too noisy", (
         f"output {ratio.name} has a signal-to-noise ratio of {ratio.db:.1f} dB, under {limit:g}"

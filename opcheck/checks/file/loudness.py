@@ -45,6 +45,8 @@ class Ratio:
     channel_db: float = math.inf
     slice_db: float = math.inf
     """The worst along the axis after the batch, however weak its signal."""
+    is_relabelled: bool = False
+    """Whether most of its labels differ, be they ever so few."""
 
     @property
     def has_lost_channel(self) -> bool:
@@ -57,7 +59,8 @@ class Ratio:
     def level(self, limits: Limits) -> str:
         if self.db < limits.error or (self.has_lost_channel and self.channel_db < _LOST_DB):
             return "error"
-        return "warning" if self.db < limits.warning or self.has_lost_channel else "none"
+        is_poor = self.db < limits.warning or self.has_lost_channel or self.is_relabelled
+        return "warning" if is_poor else "none"
 
     def record(self) -> OutputNoise:
         return OutputNoise(
@@ -83,8 +86,9 @@ def ratios(
         elif not want.is_floating_point():
             differing = ~torch.isin(got.long(), want.long()) if at in reordered else got != want
             # One label in a handful may flip by the least rounding.
-            share = int(differing.sum()) / max(want.numel(), _LEAST_LABELS)
-            found.append(Ratio(name, decibels(share)))
+            count = int(differing.sum())
+            db = decibels(count / max(want.numel(), _LEAST_LABELS))
+            found.append(Ratio(name, db, is_relabelled=2 * count > want.numel()))
         elif at in reordered:
             orders = ((want.sort(a).values, got.sort(a).values) for a in range(want.ndim))
             found.append(Ratio(name, max(_db(*pair) for pair in [(want, got), *orders])))

@@ -23,8 +23,6 @@ from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
 from opcheck.runtimes.protocol import Array
 from opcheck.support.errors import InputError
 
-_DIFFER_IN_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
-
 
 class ModuleReference:
     """Make it only in a process of opcheck's own: it may change the module's mode and device."""
@@ -37,10 +35,10 @@ class ModuleReference:
             model = _Interpreted(named)
         else:
             named = model
-            if any(
-                isinstance(each, _DIFFER_IN_TRAINING) and each.training for each in model.modules()
-            ):
+            training = [each for each in model.modules() if getattr(each, "training", False)]
+            if any(map(_heeds_the_mode, training)):
                 self.caveats.append("The module is in training mode. It was compared in eval mode.")
+            if training:
                 model.eval()
         if not tensors.has_data([*model.parameters(), *model.buffers()]):
             raise InputError("The reference has no weights, so there is nothing to compare with.")
@@ -70,6 +68,9 @@ class ModuleReference:
         if len(self.output_names) != len(outputs):
             self.output_names = [""] * len(outputs)
         return outputs
+
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
+        return self.oracle.draw(inputs, seed)
 
     def noise(self, inputs: Sequence[Any]) -> Iterable[Sequence[Any]]:
         return self.oracle.noise(inputs)
@@ -118,6 +119,13 @@ class _Interpreted(torch.nn.Module):
         if not self.running or self.running[0].op == "output":
             return "", None
         return source.module_of(self.running[0]), source.location_of(self.running[0])
+
+
+def _heeds_the_mode(module: torch.nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    code = getattr(module.forward, "__code__", None)
+    return "training" in getattr(code, "co_names", ())
 
 
 def _record(

@@ -54,6 +54,9 @@ class OnnxReference:
         outputs = self._runner.run_path(self.file.path, self._feeds(inputs), "none")
         return [tensors.from_array(output) for output in outputs]
 
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
+        return self.run(inputs)
+
     def noise(self, inputs: Sequence[Any]) -> Iterator[list[Tensor]]:
         """Every product is off by as much as another order of summing could make it."""
         trace = self.trace(inputs)

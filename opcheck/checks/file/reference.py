@@ -26,6 +26,9 @@ class Reference(Protocol):
     def run(self, inputs: Sequence[Any], made_up: bool = False) -> list[Tensor]:
         """Raises if it does not accept the inputs. Made-up ones get limited time and memory."""
 
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
+        """A run with other random numbers."""
+
     def noise(self, inputs: Sequence[Any]) -> Iterable[Sequence[Any]]:
         """The outputs of runs that round in other ways."""
 

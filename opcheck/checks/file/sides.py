@@ -43,7 +43,7 @@ class Sides:
 
     @cached_property
     def file(self) -> OnnxFile:
-        return OnnxFile(self.request.path)
+        return _with_tensors_out(OnnxFile(self.request.path))
 
     @cached_property
     def reference(self) -> Reference:
@@ -55,7 +55,7 @@ class Sides:
         if given is None or (isinstance(given, tuple | list | dict) and not given):
             given = next(iter(options.inputs), None)
         file = self.file if request.is_against_itself else OnnxFile(request.reference)
-        return self.onnx_reference(file, given)
+        return self.onnx_reference(_with_tensors_out(file), given)
 
     def onnx_reference(self, file: OnnxFile, given: object) -> OnnxReference:
         most_bytes = self.options.memory_limit_gb * 1e9
@@ -66,3 +66,13 @@ class Sides:
         settings = self.options.runtime_settings
         library = {key: settings[key] for key in settings.keys() & {"custom_ops_library"}}
         return self._cleanup.enter_context(Worker("onnxruntime", library))
+
+
+def _with_tensors_out(file: OnnxFile) -> OnnxFile:
+    for value in file.outputs:
+        if (kind := value.type.WhichOneof("value")) in ("sequence_type", "map_type"):
+            raise InputError(
+                f"The output {value.name} of {file.path} is a {kind.removesuffix('_type')}."
+                " Only tensors can be compared."
+            )
+    return file

@@ -15,7 +15,7 @@ from opcheck.fx import tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
 from opcheck.judge import distribution, op_traits
-from opcheck.judge.compare import align, comparable
+from opcheck.judge.compare import comparable
 from opcheck.judge.model import OutputJudge, gravest
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.rounding import graph_noise
@@ -95,20 +95,8 @@ class Comparison:
             if isinstance(outputs := candidate.run(self.case.inputs), Differs):
                 return outputs
             draws.append(outputs)
-        return gravest(self._compare_draws(index, draws) for index in sorted(self._random))
-
-    def _compare_draws(self, index: int, draws: list[list[torch.Tensor]]) -> Outcome:
-        actual = [outputs[index] for outputs in draws]
-        expected = [comparable(outputs[index], actual[0]) for outputs in self._reference_draws]
-        if len({tensor.shape for tensor in expected}) > 1:
-            return Inconclusive(rules.RANDOM, "their sizes vary")
-        for got in actual:
-            # At its own place, so that a difference names the right output.
-            if isinstance(
-                wrong := align(expected[:1] * (index + 1), expected[:1] * index + [got]), Differs
-            ):
-                return wrong
-        return distribution.compare_draws(index, actual, expected)
+        expected = self._reference_draws
+        return gravest(distribution.compare_runs(i, draws, expected) for i in sorted(self._random))
 
     @cached_property
     def _reference_draws(self) -> list[list[Any]]:

@@ -18,11 +18,13 @@ from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs, Match, Outcome
+from opcheck.probes.assumptions import Assumptions
 from opcheck.probes.shapes import Axis, DynamicAxes
 from opcheck.probes.symbols import Sizes
 from opcheck.results.cures import SizePattern
 from opcheck.routes.candidates import EagerCandidate
 
+_MOST_ASSUMPTION_CASES, _MOST_TRIES = 4, 16
 _ONE_PATH = (
     "The line decides on a size in Python, so the export holds only the example's side. Write it"
     " without the branch (torch.sym_max and torch.sym_min help) or with torch.cond; or declare, and"
@@ -46,6 +48,24 @@ def bound_cases(maker: Cases, axes: DynamicAxes, program: Program) -> Iterator[C
                 f"The declared bound {dimension.name}={declared.upper} costs too much to try. Give"
                 " such inputs in Options.inputs to get it checked."
             )
+
+
+def assumption_cases(
+    maker: Cases, axes: DynamicAxes, program: Program, tried: Iterable[Case]
+) -> Iterator[Case]:
+    """A few sizes that break assumptions of the capture which the other cases do not."""
+    assumptions, found = Assumptions(program, axes), 0
+    for case in tried:
+        if case.sizes:
+            assumptions.note_run(case.sizes)
+    affordable = filter(axes.is_affordable, assumptions.breaking())
+    for sizes in itertools.islice(affordable, _MOST_TRIES):
+        for case in maker.at_sizes("shapes", sizes):
+            assumptions.note_run(sizes)
+            found += 1
+            yield case
+        if found == _MOST_ASSUMPTION_CASES:
+            return
 
 
 def _first(maker: Cases, candidates: Iterable[Sizes]) -> Iterator[Case]:

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from opcheck.api import checking as api
-from opcheck.api import following, watching
+from opcheck.api.scripts import following, watching
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag

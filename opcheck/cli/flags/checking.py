@@ -57,7 +57,7 @@ class CheckFlags:
     ] = None
     min_snr: Annotated[
         float | None,
-        flag("For a float16 or quantized file: the least signal-to-noise ratio.", metavar="DB"),
+        flag("Accept a file that differs, down to this signal-to-noise ratio.", metavar="DB"),
     ] = None
     map_input: Annotated[
         list[str] | None,

@@ -88,10 +88,6 @@ def is_fixed(sizes: Sequence[Any]) -> bool:
     return not any(getattr(expression_of(size), "free_symbols", None) for size in sizes)
 
 
-def fixed_sizes(sizes: Sequence[Any]) -> list[int]:
-    return [int(expression_of(size)) for size in sizes]
-
-
 def output_shapes(call: Call, inputs: Sequence[Any]) -> list[list[Any]]:
     """The used outputs' shapes for these inputs, with -1 for a size that they do not decide."""
     known: dict[Any, Any] = {}

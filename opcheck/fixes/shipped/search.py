@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec import structs
 from onnx import helper
 
 from opcheck.checks.file import whole_file
@@ -19,6 +18,7 @@ from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
+from opcheck.fixes import changes, timing
 from opcheck.fixes.shipped import graft, precision
 from opcheck.fixes.shipped.donor import Donor, find_donor
 from opcheck.onnx_graph.editing import Edit
@@ -31,9 +31,8 @@ from opcheck.results.records import Result
 from opcheck.support.progress import OnProgress
 
 _MOST_ROUNDS = 8
-_TIMED_RUNS = 4
-_PUT_BACK = "put the reference's nodes back"
-_WIDENED = "kept it in float32"
+_PUT_BACK = "replaced by the reference's nodes"
+_WIDENED = "kept in float32"
 _BARRED = "put a one-input Max between the nodes, which the runtime does not fuse across"
 _UNDECLARED = "removed the declared types and shapes of the inner values"
 
@@ -96,7 +95,7 @@ class _Search:
         record.results = list(map(self._marked, record.results))
         fails = [r for r in best.fails if r.scope == "node"] or best.fails
         unmended = tuple(
-            Attempt(op=r.op or "the whole model", location=r.location, tried=tuple(self._tried))
+            Attempt(op=r.op or changes.WHOLE_MODEL, location=r.location, tried=tuple(self._tried))
             for r in fails
         )
         mending = Mending(
@@ -105,6 +104,8 @@ class _Search:
             timed_out=bool(fails) and self._is_late(),
             seconds_before=_seconds(first),
             seconds_after=_seconds(best),
+            bytes_before=first.file.size,
+            bytes_after=best.file.size,
         )
         return record.report(precision=best.precision, mending=mending)
 
@@ -228,8 +229,8 @@ class _Search:
             known = [homes[node.name] for node in group if node.name in homes]
             home = max(known[::-1], key=lambda result: result.verdict == "fail", default=None)
             change = Change(
-                op=str(home.op) if home else "the whole model",
-                done=proposal.done,
+                op=str(home.op) if home else changes.WHOLE_MODEL,
+                done=changes.sentence_case(proposal.done),
                 nodes=tuple(node.name for node in group),
                 module=home.module if home else "",
                 location=home.location if home else None,
@@ -239,7 +240,7 @@ class _Search:
 
     def _marked(self, result: Result) -> Result:
         done = next((self._mended[name] for name in result.onnx_nodes if name in self._mended), "")
-        return structs.replace(result, mended=done) if result.verdict == "pass" else result
+        return changes.as_mended(result, changes.sentence_case(done)) if done else result
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
@@ -256,12 +257,12 @@ def _barriers(file: OnnxFile, nodes: Sequence[Node]) -> Iterator[_Proposal]:
 
 def _seconds(checked: _Checked) -> float | None:
     comparison = checked.examination.comparison
-    feeds, times = comparison.pairing.feeds(comparison.example.inputs), []
-    for _ in range(_TIMED_RUNS if checked.examination.judged[0].failure is None else 0):
-        start = time.perf_counter()
-        comparison.runner.run_path(checked.file.path, feeds, "default")
-        times.append(time.perf_counter() - start)
-    return min(times, default=None)
+    if checked.examination.judged[0].failure:
+        return None
+    feeds = comparison.pairing.feeds(comparison.example.inputs)
+    return timing.seconds_of(
+        lambda: bool(comparison.runner.run_path(checked.file.path, feeds, "default"))
+    )
 
 
 def _is_no_worse(after: _Checked, before: _Checked) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from opcheck.api.checker import module_to_keep, subject_of
+from opcheck.api.child.checker import module_to_keep, subject_of
 from opcheck.api.targets import Target
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options

@@ -14,9 +14,10 @@ from unittest import mock
 
 from msgspec import structs
 
-from opcheck.api import leftovers, listeners, watching
-from opcheck.api.leftovers import Exported
-from opcheck.api.startup import sitecustomize as startup
+from opcheck.api import listeners
+from opcheck.api.scripts import leftovers, watching
+from opcheck.api.scripts.leftovers import Exported
+from opcheck.api.scripts.startup import sitecustomize as startup
 from opcheck.api.targets import Target
 from opcheck.config import project
 from opcheck.config.options import Options
@@ -34,13 +35,13 @@ class Follower:
         self.exports: list[Exported] = []
         self.caveats: list[str] = []
 
-    def note(self, target: Target, report: Report) -> None:
+    def note(self, target: Target, outcome: object, report: Report) -> None:
         """Nothing that goes wrong in here may reach the script."""
         is_child = os.getpid() != self._owner
         exported = None
         try:
             is_kept = not is_child and len(self.exports) < _MOST_SNAPSHOTS
-            exported = leftovers.remembered(target, self._spool, keeps_model=is_kept)
+            exported = leftovers.remembered(target, outcome, self._spool, keeps_model=is_kept)
         except Exception as error:
             debug.note_error("while remembering an export", error)
         if not is_child:

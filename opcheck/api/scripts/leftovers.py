@@ -1,5 +1,7 @@
 """ONNX files that a script changes or derives after an export, compared with the model."""
 
+import filecmp
+import io
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -22,7 +24,7 @@ _SAME_LIKENESS = 0.95
 _MOST_RIVALS = 4
 
 Stamp = tuple[int, int]
-"""A file's size and the time of its last change."""
+"""A file's size and the time of its last change, with its external data."""
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Exported:
             self.snapshot.__exit__()
 
 
-def remembered(target: Target, spool: Path, keeps_model: bool) -> Exported | None:
+def remembered(target: Target, outcome: object, spool: Path, keeps_model: bool) -> Exported | None:
     """Where the model cannot be kept, a copy of its export stands in for it."""
     from opcheck.exporter.steps import split_arguments
     from opcheck.fx import tensors
@@ -63,10 +65,8 @@ def remembered(target: Target, spool: Path, keeps_model: bool) -> Exported | Non
     from opcheck.onnx_graph.editing import Edit
     from opcheck.onnx_graph.file import OnnxFile
 
-    f = target.export_kwargs.get("f")
-    if not isinstance(f, str | os.PathLike) or not os.path.isfile(f):
+    if (path := _file_of(target, outcome, spool)) is None:
         return None
-    path = Path(f).absolute()
     request, file = comparing.request_for(target, path), OnnxFile(path)
     ends, names = _names(file)
     if keeps_model and apart.can_fork_with(target):
@@ -85,6 +85,21 @@ def remembered(target: Target, spool: Path, keeps_model: bool) -> Exported | Non
     )
 
 
+def _file_of(target: Target, outcome: object, spool: Path) -> Path | None:
+    """An export that went to no file gets one in the spool, since the script may save it later."""
+    import torch
+
+    f = target.export_kwargs.get("f")
+    if isinstance(f, str | os.PathLike):
+        return Path(f).absolute() if os.path.isfile(f) else None
+    path = Path(tempfile.mkdtemp(dir=spool), "unsaved.onnx")
+    if isinstance(outcome, torch.onnx.ONNXProgram):
+        outcome.save(path)
+    elif isinstance(f, io.BytesIO) and not isinstance(outcome, Exception):
+        path.write_bytes(f.getvalue())
+    return path if path.is_file() else None
+
+
 def changed_files(written: Iterable[Path], exports: Sequence[Exported]) -> list[Path]:
     """A runtime writes its optimized model unseen by Python, mostly beside the export."""
     paths = dict.fromkeys([*(each.request.path for each in exports), *written])
@@ -93,7 +108,15 @@ def changed_files(written: Iterable[Path], exports: Sequence[Exported]) -> list[
     stamps = {each.stamp for each in exports}
     first = min((time for _, time in stamps), default=float("inf"))
     left = {path.resolve(): _stamp(path) for path in paths if path.is_file()}
-    return [path for path, stamp in left.items() if stamp not in stamps and stamp[1] >= first]
+    new = [path for path, stamp in left.items() if stamp not in stamps and stamp[1] >= first]
+    intact = [
+        each.request.path for each in exports if left.get(each.request.path.resolve()) == each.stamp
+    ]
+    return [path for path in new if not any(_is_copy(path, export) for export in intact)]
+
+
+def _is_copy(path: Path, export: Path) -> bool:
+    return not _data_of(export).exists() and filecmp.cmp(path, export, shallow=False)
 
 
 def compared(path: Path, exports: Sequence[Exported], options: Options) -> Report | None:
@@ -146,5 +169,9 @@ def _fail_count(report: Report) -> int:
 
 
 def _stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    parts = [each.stat() for each in (path, _data_of(path)) if each.exists()]
+    return sum(part.st_size for part in parts), max(part.st_mtime_ns for part in parts)
+
+
+def _data_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")

@@ -12,12 +12,11 @@ from opcheck.api.targets import Target
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.fixes import changes, interface
+from opcheck.fixes.search import Outcome
 from opcheck.fixes.timing import size_of
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.mending import Attempt, Change, Mending
-
-Outcome = tuple[Report, Path | None]
 
 _DONE = "exported with dynamo=True, in place of TorchScript"
 _SNIPPET = "torch.onnx.export(..., dynamo=True)"

@@ -5,16 +5,16 @@ import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from opcheck.api import listeners, traced
+from opcheck.api.mending import install
 from opcheck.api.targets import Target
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
-from opcheck.fixes import install
 from opcheck.report import Report
 from opcheck.results.mending import Mending
 from opcheck.runtimes import registry
@@ -22,8 +22,8 @@ from opcheck.support.clashes import require_apart
 from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable
 
-Outcome = tuple[Report, Path | None]
-"""The report on the best file that was reached, and that file in a scratch folder."""
+if TYPE_CHECKING:
+    from opcheck.fixes.search import Outcome
 
 
 def mend_export(
@@ -39,7 +39,7 @@ def mend_export(
     try:
         if not isinstance(f, str | os.PathLike | io.BytesIO | None):
             raise InputError("it went to an open file, which cannot be written again.")
-        destination = destination_of(f, None) if isinstance(f, str | os.PathLike) else None
+        destination = destination_of(f) if isinstance(f, str | os.PathLike) else None
         with install.scratch_beside(destination) as scratch:
             name = destination.name if destination else "model.onnx"
             after, file = mended(target, options, scratch / name)
@@ -61,18 +61,18 @@ def mend_export(
         return outcome, report
 
 
-def mended(target: Target, options: Options, file: Path) -> Outcome:
+def mended(target: Target, options: Options, file: Path) -> "Outcome":
     """Writes only under the file's folder, and in that only files of its name."""
-    from opcheck.api import fixing_traced
+    from opcheck.api.mending import other_exporter
 
     _require_mendable(target, options)
     options = with_example(options)
     if traced.is_traced(target):
-        return fixing_traced.mended(target, options, file, _searched)
-    return fixing_traced.at_the_opset(target, options, _searched(target, options, file))
+        return other_exporter.mended(target, options, file, _searched)
+    return other_exporter.at_the_opset(target, options, _searched(target, options, file))
 
 
-def _searched(target: Target, options: Options, file: Path) -> Outcome:
+def _searched(target: Target, options: Options, file: Path) -> "Outcome":
     from opcheck.api.session import own_error_report
     from opcheck.isolation.apart import run_apart
     from opcheck.isolation.helper import NotPortable
@@ -81,7 +81,7 @@ def _searched(target: Target, options: Options, file: Path) -> Outcome:
     portable = replace(target, export_kwargs={**target.export_kwargs, "f": None})
     with listeners.checking(), progress_bar() as progress:
         try:
-            from opcheck.api.mender import mend
+            from opcheck.api.child.mender import mend
 
             outcome: Outcome = run_apart(mend, portable, options, file, progress=progress)
             return outcome
@@ -124,7 +124,7 @@ def _without_changes(report: Report) -> Mending:
     return Mending(unmended=mending.unmended, timed_out=mending.timed_out)
 
 
-def destination_of(f: Any, source: Any) -> Path:
+def destination_of(f: Any, source: Any = None, reference: Any = None) -> Path:
     import onnx
 
     for name, path in (("f", f), ("source", "" if source is None else source)):
@@ -132,7 +132,7 @@ def destination_of(f: Any, source: Any) -> Path:
             raise InputError(f"{name} must be the path of an ONNX file, not {type(path).__name__}.")
     destination = Path(os.path.realpath(f))
     require_writable(destination)
-    require_apart(models=[f], inputs=[source])
+    require_apart(models=[f], inputs=[source, reference])
     form = onnx.serialization.registry.get_format_from_file_extension(destination.suffix)
     if form not in (None, "protobuf") or destination.suffix in (".py", ".pt2"):
         raise InputError(f"Cannot write {f}: fix writes a binary ONNX file. Name it *.onnx.")

@@ -1,0 +1,1 @@
+"""Where the work starts that is done apart from the user's process."""

@@ -1,0 +1,1 @@
+"""The side of ``fix`` in the user's process."""

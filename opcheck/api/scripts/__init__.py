@@ -1,0 +1,1 @@
+"""Checking the exports of code that does not know opcheck."""
