@@ -71,12 +71,20 @@ def trust(session):
 
 
 @nox.session
+def trial(session):
+    """Unseen models of five libraries, each verdict settled against a plain run. Resumable."""
+    libraries = ["torch==2.14.1", "torchvision==0.29.1", "timm", "diffusers"]
+    session.install(*libraries, "onnxconverter-common", "-e", ".[models]")
+    session.run("python", "-m", "benchmarks.trial", *session.posargs)
+
+
+@nox.session
 def bench(session):
     """Time and memory. Wants an otherwise idle machine."""
-    install(session, "models,sweep")
+    install(session, "models,sweep", "onnxconverter-common", "polygraphy")
     session.run("python", "-m", "benchmarks.speed", *session.posargs)
-    if not session.posargs:
-        session.run("python", "-m", "benchmarks.diff_speed")
+    for name in () if session.posargs else ("compare_speed", "fix_speed", "diff_speed"):
+        session.run("python", "-m", f"benchmarks.{name}")
 
 
 @nox.session

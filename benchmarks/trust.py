@@ -1,16 +1,19 @@
 """Checks every architecture, static and dynamic, in float32 and float16, at opsets 18 to 23.
 
-Each fail is settled against a plain export, run in ONNX Runtime without opcheck. The exit status is
-1 if a verdict is not borne out. Arguments narrow the run to some families or targets;
---all runs all four variants of each family.
+Each fail is settled against a plain export, run in ONNX Runtime without opcheck, and then mended.
+The exit status is 1 if a verdict is not borne out, or a check has no node results. Arguments narrow
+the run to some families or targets; --all runs all four variants of each family.
 """
 
 import os
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import onnxruntime
 import torch
 
 import opcheck
@@ -18,6 +21,7 @@ from benchmarks import architectures
 from opcheck.isolation.quiet import quiet
 
 OPSETS = range(18, 24)
+OPTIONS = opcheck.Options(reproductions=False)
 
 
 def variants(every):
@@ -36,9 +40,26 @@ def plain_export_fault(model, args, settings):
     try:
         with quiet():
             actual = torch.onnx.export(model, args, **settings)(*args)
-            expected = torch.utils._pytree.tree_leaves(model(*args))
     except Exception as error:
         return f"raises {type(error).__name__}"
+    return difference(actual, model, args)
+
+
+def mending(model, args, settings):
+    """How ``fix`` fares. Its file is settled without opcheck too."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "fixed.onnx")
+        if not opcheck.fix(model, args, path, options=OPTIONS, **settings).ok:
+            return "not mended"
+        session = onnxruntime.InferenceSession(path)
+        feeds = {each.name: x.numpy() for each, x in zip(session.get_inputs(), args, strict=True)}
+        fault = difference(map(torch.from_numpy, session.run(None, feeds)), model, args)
+    return f"FALSELY MENDED ({fault})" if fault else "mended"
+
+
+def difference(actual, model, args):
+    with quiet():
+        expected = torch.utils._pytree.tree_leaves(model(*args))
     for got, want in zip(actual, expected, strict=True):
         limit = 0.05 if want.dtype == torch.float16 else 1e-3
         if got.shape != want.shape:
@@ -56,9 +77,7 @@ def main(wanted, every):
         start = time.monotonic()
         with quiet():
             model, args, settings = getattr(architectures, name)()
-        report = opcheck.check(
-            model, args, options=opcheck.Options(reproductions=False), **settings
-        )
+        report = opcheck.check(model, args, options=OPTIONS, **settings)
         report.save(f"reports/architectures/{name}.sarif")
         (run,) = report.runs
         errors = sorted(
@@ -68,7 +87,9 @@ def main(wanted, every):
         if errors:
             fault = plain_export_fault(model, args, settings)
             verdict = f"confirmed ({fault})" if fault else "NOT SEEN on the example inputs"
-        unsettled += not (report.ok or verdict.startswith("confirmed"))
+            verdict += f", {mending(model, args, settings)}"
+        is_settled = report.ok or (verdict.startswith("confirmed") and "FALSELY" not in verdict)
+        unsettled += not (is_settled and run.nodes)
         bypassed = sorted({f"{r.op or 'model'}:{r.reason}" for r in run.results if r.reason})
         warned = sorted({r.op or "model" for r in run.results if r.level == "warning"})
         print(
