@@ -239,3 +239,17 @@ def test_the_sweep_shows_what_can_be_mended():
     mended = {result.op for result in opcheck.Report.load("sweep.sarif").results if result.mended}
     assert done.returncode == 0
     assert mended >= {"aten.avg_pool2d.default", "prims.prod.default"}
+
+
+def test_fix_is_not_offered_for_what_only_an_edit_can_mend():
+    Path("gate.py").write_text(
+        "import torch\n"
+        "class Gate(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.sin() if x.sum() > 0 else x.cos()\n"
+        "def build():\n"
+        "    return Gate().eval(), (torch.ones(3),)\n"
+    )
+    checked = command("check", "gate.py:build", "--no-reproductions")
+    assert checked.returncode == 1
+    assert "torch.where" in checked.stdout and "opcheck fix" not in checked.stdout

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import opcheck
+from opcheck.isolation.forking import isolated
 from tests.support import PROJECT, WRONG_GELU, Function, Mlp, check, fails, python, randn
 from tests.test_corpus import load
 
@@ -171,3 +172,10 @@ def test_a_model_that_no_helper_can_get_is_checked_on_its_own_inputs_and_says_so
 
     assert [result.compared_on for result in fails(report)] == [("example",)]
     assert "Only your own inputs were tried" in str(report)
+
+
+def test_a_check_does_not_share_the_lock_of_the_users_progress_bars():
+    tqdm = pytest.importorskip("tqdm")
+    with tqdm.tqdm.get_lock():
+        taken = isolated(lambda: tqdm.tqdm.get_lock().acquire() is not False, seconds=20)
+    assert taken

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.report import Report
 from opcheck.results import rules
-from opcheck.results.records import Run
+from opcheck.results.records import Finding, Run
 from opcheck.runtimes.registry import OPENVINO_FX
 
 
@@ -30,8 +30,14 @@ def with_fix_command(report: Report, arguments: Sequence[str], flags: CheckFlags
 
 def _may_help(run: Run) -> bool:
     has_weights = all(result.rule_id != rules.NO_WEIGHTS.id for result in run.results)
-    fails = any(result.verdict == "fail" for result in run.results)
-    return fails and has_weights and run.runtime != OPENVINO_FX
+    findings = (finding for result in run.results for finding in result.findings)
+    return not all(map(_needs_an_edit, findings)) and has_weights and run.runtime != OPENVINO_FX
+
+
+def _needs_an_edit(finding: Finding) -> bool:
+    """Of the model's own code, which ``fix`` never changes."""
+    stops_capture = finding.rule_id == rules.EXPORT_FAILED.id and finding.stage == "capture"
+    return stops_capture or finding.rule_id in (rules.TRAINING_MODE.id, rules.STATE_FORGOTTEN.id)
 
 
 def _is_for(option: str, runtime: str) -> bool:

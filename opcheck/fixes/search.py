@@ -45,7 +45,6 @@ _TRIED_IN_PYTORCH = (*captures.UNAWARE.values(), "leaving ops undecomposed")
 
 Outcome = tuple[Report, Path | None]
 """The report on the best file that was reached, and that file in a scratch folder."""
-"""The report on the best file, and that file, if the export gave one."""
 
 
 @dataclass

@@ -134,6 +134,9 @@ def _cut_loose() -> None:
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     silence()
+    # torch takes tqdm's lock, a semaphore shared with the parent that a killed child never frees.
+    if tqdm := sys.modules.get("tqdm"):
+        tqdm.tqdm.set_lock(threading.RLock())
     # CUDA does not survive a fork, and torch's tracer saves its generators if it seems to be there.
     torch.cuda.is_available = lambda: False
 
