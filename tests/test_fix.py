@@ -8,10 +8,10 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from opcheck.fixes.install import free_name, install
 from torch.nn import functional
 
 import opcheck
+from opcheck.api.mending.install import free_name, install
 from opcheck.fixes.fewest import fewest
 from tests.support import PROJECT, WRONG_GELU, Function, Mlp, command, fails, op, randn
 

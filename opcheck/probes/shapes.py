@@ -72,7 +72,9 @@ class DynamicAxes:
         self._followers = _followers(self.axes, values, program)
         for multiple, free in narrowed.items():
             (root,) = multiple.free_symbols
-            self._followers[root] = sympy.floor(_solved(multiple, free))
+            # Rounding must not give the nodes empty tensors, where the input is not empty.
+            nearest = sympy.floor(_solved(multiple, free))
+            self._followers[root] = sympy.Max(nearest, sympy.Min(free, 1))
         symbols = (s for axis in self.axes for s in sorted(axis.size.free_symbols, key=str))
         self._symbols = [s for s in dict.fromkeys(symbols) if s not in self._followers]
 

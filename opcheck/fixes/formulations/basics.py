@@ -87,7 +87,8 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 def common_dtype(a: Operand, b: Operand) -> torch.dtype:
     plain: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-    return torch.result_type(plain.get(type(a), a), plain.get(type(b), b))
+    operands: list[Any] = [plain.get(type(each), each) for each in (a, b)]
+    return torch.result_type(*operands)
 
 
 def as_tensor(value: Operand, dtype: torch.dtype) -> Tensor:
