@@ -185,3 +185,15 @@ def test_an_output_that_is_declared_fixed_is_a_warning():
 
     assert (result.level, result.rule_id) == ("warning", "OPC2011")
     assert "declared as [4, 2, 4]" in result.message
+
+
+def test_a_size_that_torch_assumed_even_gives_no_node_an_empty_tensor():
+    def attends_to_pairs(x):
+        pairs = padded_to_even(x)[None, :, :, None]
+        return F.scaled_dot_product_attention(pairs, pairs, pairs).amax(2)
+
+    shapes = {"dynamic_shapes": {"args": ({1: Dim("width")},)}}
+
+    report = check(attends_to_pairs, randn(2, 8), export=shapes)
+
+    assert fails(report, "model") and not fails(report, "node")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 from opcheck.fx.program import Program
@@ -44,6 +45,12 @@ class Assumptions:
             for sizes in axes.with_size(axes.dimensions[number], size)[:1]:
                 if not all(holds(sizes) for holds in self._unbroken):
                     yield sizes
+
+
+def divide_evenly(program: Program, example: Sizes, sizes: Sizes) -> bool:
+    """Whether the remainders are those that torch assumed when it worked out the nodes' sizes."""
+    remainders = (each for each in _guards(program, example) if each.has(Mod, PythonMod, sympy.Mod))
+    return all(_compiled(each)(sizes) for each in remainders)
 
 
 def _guards(program: Program, example: Sizes) -> list[sympy.Basic]:

@@ -13,6 +13,7 @@ from opcheck.fx.graph import Site, run_call, subgraphs_of
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.probes import crash_guard, edge
+from opcheck.probes.assumptions import divide_evenly
 from opcheck.probes.materialized import ImpossibleSizes, bytes_needed
 from opcheck.probes.narrowed import narrowed
 from opcheck.probes.resampled import resampled
@@ -94,11 +95,16 @@ class MadeUpProbes:
 
         seen = {relevant(self._axes.example)}
         for sizes in choices:
-            if relevant(sizes) not in seen:
+            if relevant(sizes) not in seen and not self._is_rounded_to_empty(call, sizes):
                 seen.add(relevant(sizes))
                 emptied = "a data-dependent size of 0" if sizes.data_dependent == 0 else ""
                 trigger = emptied or self._axes.describe(sizes, symbols)
                 self._check_ordinary(sites, probe, call, sizes, trigger)
+
+    def _is_rounded_to_empty(self, call: Call, sizes: Sizes) -> bool:
+        """Half of 1 is no size that the node ever gets, in a graph that assumes even sizes."""
+        is_empty = any(sizes.byte_size(each) == 0 for each in tensors.tensors_in(call.inputs))
+        return is_empty and not divide_evenly(self._nodes.program, self._axes.example, sizes)
 
     def _check_ordinary(
         self, sites: list[Site], probe: str, call: Call, sizes: Sizes, trigger: str = ""
