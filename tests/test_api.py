@@ -57,14 +57,15 @@ class Stateful(torch.nn.Module):
         return self.norm(x) + self.total + torch.rand_like(x), self.table(ids)
 
 
-def test_weights_buffers_inputs_and_random_state_are_untouched():
+@pytest.mark.parametrize("edges", [(), pytest.param(("edge",), marks=pytest.mark.slow)])
+def test_weights_buffers_inputs_and_random_state_are_untouched(edges):
     model, args = Stateful().train(), (randn(3, 4), torch.tensor([1, 2]))
     state, inputs = copy.deepcopy((model.state_dict(), args))
     generators = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
 
-    thorough = opcheck.Options(probes=("example", "materialized", "edge"), reproductions=False)
+    options = opcheck.Options(probes=("example", "materialized", *edges), reproductions=False)
     with warnings.catch_warnings(action="ignore"):  # Later releases of torch warn of the mode.
-        program = opcheck.export(model, args, op_level_debug=thorough)
+        program = opcheck.export(model, args, op_level_debug=options)
 
     assert program.diagnostics.runs[0].whole_model.compared_on
     torch.testing.assert_close((model.state_dict(), args), (state, inputs), rtol=0, atol=0)
@@ -262,6 +263,7 @@ def test_importing_opcheck_and_its_command_does_not_import_torch():
     assert python("-c", code).stdout.strip() == "False"
 
 
+@pytest.mark.slow
 def test_a_torch_that_moved_a_private_name_still_exports():
     Path("export.py").write_text(
         "import torch, opcheck\n"

@@ -121,7 +121,7 @@ def test_bad_input_gets_one_message_and_status_2(arguments, cause):
 
 def test_the_readmes_example_on_a_terminal_shows_a_bar_and_its_finding_and_no_chatter():
     readme = (PROJECT / "README.md").read_text(encoding="utf-8")
-    arguments = re.search(r"bin/opcheck (check examples/\S+)", readme)[1].split()
+    arguments = re.search(r"opcheck (check examples/\S+)", readme)[1].split()
     shutil.copytree(PROJECT / "examples", "examples")
     ours, theirs = pty.openpty()
     child = subprocess.Popen(
@@ -141,5 +141,5 @@ def test_the_readmes_example_on_a_terminal_shows_a_bar_and_its_finding_and_no_ch
     assert "Exporting" in text
     assert "torch.onnx" not in text
     assert "torchvision" not in text
-    for line in re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines()[:4]:
-        assert line in text
+    for line in re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines():
+        assert line in text or line.strip() == "..."

@@ -94,6 +94,7 @@ def test_another_folder_moved_lines_and_other_error_sizes_change_nothing(tmp_pat
     assert old == new
 
 
+@pytest.mark.slow
 def test_dropout_left_on_is_lost_coverage(changes):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout())
     old = check(model, randn(2, 8)).runs[0]

@@ -92,6 +92,7 @@ def test_jobs_run_at_once_and_bring_their_reproductions():
     assert running.result().attachments == {"repros/a/repro.py": b"a", "repros/b/repro.py": b"b"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_run_resumes(ending):
     script = (

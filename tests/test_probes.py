@@ -126,6 +126,7 @@ def test_a_branch_on_size_is_found_and_the_size_named():
     assert "shape[0]=1" in result.message
 
 
+@pytest.mark.slow
 def test_a_branch_above_the_example_size_is_found():
     def large_is_different(x):
         return x.sin() if x.shape[0] < 40 else x.cos()

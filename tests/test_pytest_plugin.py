@@ -38,6 +38,7 @@ def test_a_wrong_export_fails_readably(project):
     assert [(run.model, run.status) for run in report.runs] == list(zip(NAMES, [1, 0], strict=True))
 
 
+@pytest.mark.slow
 def test_xdist_workers_share_one_log(project):
     done = project.runpytest_subprocess("-n", "2", "--opcheck-log", "out/all.sarif")
     done.assert_outcomes(passed=1, failed=1)

@@ -65,6 +65,7 @@ def test_a_right_translation_never_fails(graph):
     assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
 
 
+@pytest.mark.slow
 @quick
 @given(graphs, st.integers(0, 5), st.sampled_from([1.001, 0.999, 1.1, -1.0]))
 def test_a_planted_fault_above_rounding_always_fails(graph, position, factor):

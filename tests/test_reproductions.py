@@ -44,6 +44,7 @@ def capped_abs(x):
     return op.Min(op.Abs(x), 1000.0)
 
 
+@pytest.mark.slow
 def test_it_says_so_when_only_real_values_show_the_fault():
     x = torch.cat([randn(500), torch.tensor([4321.125]), randn(11)])
     report = check(torch.abs, x, table={aten.abs.default: capped_abs}, reproductions=True)
@@ -63,7 +64,7 @@ def test_a_translation_that_cannot_be_copied_gives_the_saved_onnx():
         runpy.run_path(str(folder_of(report, result) / "repro.py"))
 
 
-QUICK = ("optimizer_epsilon_dropped", "capture_export_only_branch")
+QUICK = ("optimizer_epsilon_dropped",)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ def test_a_planted_fault_is_found_on_openvino_in_float32():
     assert report.runs[0].runtime_settings == {"device": "CPU", "INFERENCE_PRECISION_HINT": "f32"}
 
 
+@pytest.mark.slow
 def test_a_real_difference_is_attributed_to_the_runtime_that_has_it():
     """OpenVINO's CPU plugin computes int64 in 32 bits."""
     Path("wide.py").write_text(
@@ -67,6 +68,7 @@ def test_a_real_difference_is_attributed_to_the_runtime_that_has_it():
     assert "Tensor-likes are not equal" in reproduction.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [lambda x: x.new_ones(()), lambda x: x.new_full((), 2.0)])
 @pytest.mark.parametrize(("optimize", "verdict"), [(True, "bypass"), (False, "fail")])
 def test_a_runtime_fault_counts_unless_the_node_was_folded_away(fill, optimize, verdict):
@@ -105,6 +107,7 @@ def test_the_fx_route_takes_memory_formats_layouts_dtypes_and_devices():
     assert {result.verdict for result in report.results} == {"pass"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -130,6 +133,7 @@ def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_no_runtime_opens_a_connection_or_writes_in_the_home_folder():
     Path("models.py").write_text(MODELS)
@@ -212,6 +216,7 @@ def test_a_blob_loaded_in_a_fresh_process_matches_eager():
     torch.testing.assert_close(run_blob_in_a_fresh_process("mlp.blob", other), model(other))
 
 
+@pytest.mark.slow
 def test_a_wrong_blob_is_withheld_and_the_node_checks_say_where():
     program = torch.export.export(Function(lambda x: x.abs() % 1000), (torch.tensor([2**40 + 7]),))
 

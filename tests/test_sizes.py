@@ -187,6 +187,7 @@ def test_an_output_that_is_declared_fixed_is_a_warning():
     assert "declared as [4, 2, 4]" in result.message
 
 
+@pytest.mark.slow
 def test_a_size_that_torch_assumed_even_gives_no_node_an_empty_tensor():
     def attends_to_pairs(x):
         pairs = padded_to_even(x)[None, :, :, None]

@@ -4,6 +4,7 @@ import opcheck
 from tests.support import command
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_log_a_table_by_dtype_and_its_coverage():
     operators = ["--op", "gelu", "--op", "aten.neg", "--op", "lstm", "--op", "searchsorted"]
     finished = command("sweep", *operators, "--dtype=float32", "--samples=3", "-o", "log.sarif")

@@ -137,8 +137,8 @@ def scanned(x):
     ("function", "culprit"),
     [
         (nested_cond, "true_graph_0/true_graph_0/sin"),
-        (loop, "while_loop_body_graph_0/sin"),
-        (scanned, "scan_combine_graph_0/sin"),
+        pytest.param(loop, "while_loop_body_graph_0/sin", marks=pytest.mark.slow),
+        pytest.param(scanned, "scan_combine_graph_0/sin", marks=pytest.mark.slow),
     ],
 )
 def test_control_flow_passes_and_a_fault_inside_is_blamed_once(function, culprit):

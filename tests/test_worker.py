@@ -43,6 +43,7 @@ def temporary_folder(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_hang_is_that_nodes_fail_and_the_run_goes_on(temporary_folder):
     table = {aten.sin.default: takes_many_minutes, aten.cos.default: lambda x: op.Sin(x)}
     report = check(lambda x: x.sin().exp().cos(), randn(3), table=table, timeout=1)
@@ -106,6 +107,7 @@ opcheck.export(model, (torch.ones(2),), custom_translation_table=table, op_level
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_unguarded_script_leaves_nothing_behind(ending, temporary_folder):
     Path("script.py").write_text(UNGUARDED_SCRIPT.format(project=str(PROJECT)))
@@ -130,6 +132,7 @@ def test_an_interrupted_unguarded_script_leaves_nothing_behind(ending, temporary
     assert not list(temporary_folder.glob("opcheck-*"))
 
 
+@pytest.mark.slow
 def test_in_a_notebook():
     cell = "import torch, opcheck\nprint(opcheck.check(torch.nn.Tanh().eval(), (torch.ones(2),)))"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
