@@ -1,5 +1,6 @@
 """Properties of small random graphs."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
