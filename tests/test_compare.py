@@ -334,6 +334,19 @@ def test_axes_of_one_size_and_two_names_get_sizes_of_their_own():
     assert finding.trigger == "source=5, target=7"
 
 
+def test_a_file_that_is_right_only_near_the_examples_length_fails():
+    def positions(x):
+        return x + torch.arange(x.shape[1])
+
+    def capped(x):
+        return x + torch.arange(x.shape[1]).clamp(max=20)
+
+    args, axes = (randn(2, 8),), {"x": {0: "batch", 1: "length"}}
+    path = traced(Function(capped), args, input_names=["x"], dynamic_axes=axes)
+    [finding] = compare(Function(positions), args, path).runs[0].whole_model.findings
+    assert finding.trigger == "batch=2, length=24"
+
+
 def test_a_module_that_reads_its_own_training_flag_is_compared_in_eval_mode():
     class Shifted(nn.Module):
         def forward(self, x):

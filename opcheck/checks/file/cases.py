@@ -72,7 +72,7 @@ class FileCases:
         yield from self.first_accepted("materialized", ((each, "") for each in candidates))
 
     def sizes(self) -> Iterator[Case]:
-        """All dimensions at once, larger and then smallest; then each alone."""
+        """All dimensions at once: larger, smallest and far larger; then each alone."""
         dimensions = self.dimensions
         odd = {d.name: d.size + 1 + d.size % 2 + 2 * (n % 4) for n, d in enumerate(dimensions)}
         larger = [
@@ -85,14 +85,17 @@ class FileCases:
             {d.name: 2 * d.size for d in dimensions},
         ]
         smaller = [dict.fromkeys(odd, 1), {d.name: max(1, d.size // 2) for d in dimensions}]
+        # Windows and tables often hold for every size near the example.
+        lengths = [d for d in dimensions if any(axis for _, axis in d.axes)]
+        far = [{d.name: n * d.size for d in lengths if n * d.size <= _LONGEST} for n in (3, 2)]
         alone = [
             [{d.name: size} for size in (d.size - 1, d.size + 1, 2 * d.size) if size > 0]
             for d in dimensions[:_MOST_DIMENSIONS_ALONE]
         ]
         seen = [{d.name: d.size for d in dimensions}]
         found = False
-        for number, aim in enumerate([larger, smaller, *alone]):
-            if found and number > 1 and "edge" not in self._options.probes:
+        for number, aim in enumerate([larger, smaller, far, *alone]):
+            if found and number > 2 and "edge" not in self._options.probes:
                 break
             fresh = [sizes for change in aim if (sizes := {**seen[0], **change}) not in seen]
             seen += fresh
