@@ -132,6 +132,7 @@ LINEAR_ALGEBRA = [
     *cases("linalg_inv linalg_inv_ex linalg_det _linalg_det _linalg_slogdet logdet", SQUARE),
     *cases("_linalg_det", regular(1, 1)),
     *cases("linalg_lu_factor_ex linalg_lu linalg_qr", regular("b", 2, 3)),
+    *cases("linalg_matrix_exp", precise("b", 3, 3)),
     *cases("linalg_qr", regular(3, 2), "complete"),
     *cases("linalg_solve", SQUARE, precise("b", 3, "m")),
     *cases("linalg_solve_ex", regular(2, 2), precise("b", "m", 2), left=False),

@@ -81,3 +81,22 @@ def fmod(first: Operand, second: Operand) -> Tensor:
     a, b, dtype = operands(first, second)
     require(not dtype.is_floating_point, "integers")
     return cast(_truncated(a, b)[1], dtype)
+
+
+@formulates("Euclid's algorithm", "gcd")
+def gcd(first: Tensor, second: Tensor) -> Tensor:
+    a, b, dtype = operands(first, second)
+    a, b = a.abs(), b.abs()
+    # The nearer remainder is at most half the divisor, so a step for each bit is enough.
+    for _ in range(torch.iinfo(dtype).bits):
+        is_done = b == 0
+        left = a % select(is_done, 1, b)
+        rest = b - left
+        a, b = torch.where(is_done, a, b), torch.where(rest < left, rest, left)
+    return cast(a, dtype)
+
+
+@formulates("Euclid's algorithm", "lcm")
+def lcm(first: Tensor, second: Tensor) -> Tensor:
+    a, b, dtype = operands(first, second)
+    return cast((_truncated(a, cast(gcd(first, second), a.dtype))[0] * b).abs(), dtype)

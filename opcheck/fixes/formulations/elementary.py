@@ -184,6 +184,15 @@ def ldexp(source: Tensor, power: Tensor) -> Tensor:
     return cast(x * step * step * (exponent - third * 2).exp2(), dtype)
 
 
+@formulates("the exponent from a logarithm, then corrected", "frexp.Tensor")
+def frexp(source: Tensor) -> tuple[Tensor, Tensor]:
+    x = cast(source, torch.float64)
+    is_ordinary = (x != 0) & (x.abs() < math.inf)
+    guess = (select(~is_ordinary, 1, x.abs()).log() / like(math.log(2), x)).round().long()
+    exponent = select(~is_ordinary, 0, guess + (ldexp(x, -guess).abs() >= 1).long())
+    return cast(ldexp(x, -exponent), source.dtype), exponent.int()
+
+
 @in_float64("copysign by comparison", "copysign.Tensor", "copysign.Scalar", tensors=2)
 def copysign(x: Tensor, source: Tensor) -> Tensor:
     return torch.where(is_negative(source), -x.abs(), x.abs())

@@ -21,6 +21,8 @@ from opcheck.fixes.formulations.basics import (
 from opcheck.fixes.formulations.registry import formulates
 
 LARGEST_MATRIX = 32
+_TAYLOR_TERMS = 14
+_MOST_SQUARINGS = 32
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -255,6 +257,20 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
 @formulates("substitution", "cholesky_inverse")
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     return cholesky_solve(_identity(factor), factor, upper)
+
+
+@formulates("a Taylor series with scaling and squaring", "linalg_matrix_exp", "matrix_exp")
+def matrix_exp(a: Tensor) -> Tensor:
+    """Right up to a norm of 2**31."""
+    x, identity = _wide(a), _identity(a)
+    norm = total(x.abs(), (-2, -1), keepdim=True)
+    squarings = ((norm + 1).log2().ceil() + 1).clamp(max=_MOST_SQUARINGS)
+    x, result = x / squarings.exp2(), identity
+    for term in range(_TAYLOR_TERMS, 0, -1):
+        result = identity + x @ result / term
+    for step in range(_MOST_SQUARINGS):
+        result = torch.where(squarings > step, result @ result, result)
+    return cast(result, a.dtype)
 
 
 @formulates("Householder reflections", "linalg_qr")
