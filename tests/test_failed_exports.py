@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,7 +13,8 @@ from torch import nn
 import opcheck
 from opcheck.checks import blockers
 from opcheck.exporter.draft import LeftOut, capture_draft
-from opcheck.fx import containers
+from opcheck.fx import containers, source
+from opcheck.results.base import Location
 from opcheck.routes.by_module import run_eagerly
 from tests.support import WRONG_GELU, Function, check, fails, randn
 
@@ -388,3 +390,11 @@ def test_an_export_to_a_text_file_is_right():
     )
 
     assert program.diagnostics.ok and program.diagnostics.runs[0].whole_model.verdict == "pass"
+
+
+def test_a_line_is_never_in_a_librarys_wrapper_module_or_in_sympy():
+    model = Location("/env/site-packages/models/ssm.py", 9, "forward", "return self.scan(x)")
+    wrapper = Location("/env/site-packages/kernels/layer.py", 5, "forward", "func(*args, **kwargs)")
+    sizes = Location(sympy.core.relational.__file__, 7, "__bool__", "raise TypeError")
+    assert source.own_line([sizes, wrapper, model]) == model
+    assert source.own_line([wrapper]) == wrapper

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from torch.export import Dim
 from torch.nn import functional
 
 import opcheck
@@ -253,3 +254,35 @@ def test_fix_is_not_offered_for_what_only_an_edit_can_mend():
     checked = command("check", "gate.py:build", "--no-reproductions")
     assert checked.returncode == 1
     assert "torch.where" in checked.stdout and "opcheck fix" not in checked.stdout
+
+
+@slow
+def test_a_size_that_len_freezes_is_kept_dynamic_by_strict_capture():
+    class Prefixed(torch.nn.Module):
+        def forward(self, x):
+            return torch.cat([torch.ones(len(x), 1), x], 1)
+
+    report = fix(Prefixed(), randn(3, 4), export={"dynamic_shapes": ({0: Dim("batch")},)})
+    assert report.ok and "strict=True" in changes(report)[0].done
+    assert_right(Prefixed(), randn(5, 4))
+
+
+class UpToTheBest(torch.nn.Module):
+    def forward(self, scores):
+        best = scores.argmax()
+        return scores.narrow(0, best, 1) + scores[torch.arange(best + 1)].sum()
+
+
+@slow
+def test_a_model_that_only_the_tracer_can_follow_is_traced():
+    export = {"dynamic_shapes": ({0: "count"},), "output_names": ["total"]}
+    report = fix(UpToTheBest(), randn(6), export=export)
+    assert report.ok and "dynamo=False" in changes(report)[0].done
+    assert [value.name for value in interface("fixed.onnx")[0]] == ["scores", "total"]
+    assert_right(UpToTheBest(), randn(11))
+
+
+@slow
+def test_a_trace_that_would_keep_one_side_of_a_rare_branch_is_no_cure():
+    report = fix(lambda x: -x if x.sum() > 1e6 else x.cos(), randn(6))
+    assert not report.ok and not Path("fixed.onnx").exists()

@@ -139,3 +139,10 @@ def test_an_editor_gets_code_in_stacks_a_link_a_quick_fix_and_narrow_details():
 def test_every_stage_is_in_the_manual():
     manual = (PROJECT / "docs" / "reading-a-report.md").read_text(encoding="utf-8")
     assert [stage for stage in STAGES if f"| `{stage}` |" not in manual] == []
+
+
+def test_two_patterns_of_sizes_share_one_headline():
+    patterns = [SizePattern(dimension=name, condition=f"when {name} is even") for name in "hw"]
+    findings = [finding(rules.MODEL_MISMATCH, sizes=sizes) for sizes in patterns]
+    text = messages.failed(findings, "model").message
+    assert "h is even" in text and "w is even" in text and "It also" not in text

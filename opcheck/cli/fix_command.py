@@ -30,8 +30,10 @@ def with_fix_command(report: Report, arguments: Sequence[str], flags: CheckFlags
 
 def _may_help(run: Run) -> bool:
     has_weights = all(result.rule_id != rules.NO_WEIGHTS.id for result in run.results)
-    findings = (finding for result in run.results for finding in result.findings)
-    return not all(map(_needs_an_edit, findings)) and has_weights and run.runtime != OPENVINO_FX
+    findings = [finding for result in run.results for finding in result.findings]
+    has_cure = any(cure.is_another_capture for each in findings for cure in each.cures)
+    may_help = has_cure or not all(map(_needs_an_edit, findings))
+    return may_help and has_weights and run.runtime != OPENVINO_FX
 
 
 def _needs_an_edit(finding: Finding) -> bool:

@@ -1,6 +1,8 @@
 """The dimensions that the user declared dynamic, with the bounds that they gave."""
 
 import inspect
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +68,30 @@ def declared_dims(
 
     compat.map_dynamic_shapes(visit, named, dynamic_shapes, tree_name="inputs")
     return found
+
+
+def as_traced_export(
+    model: torch.nn.Module,
+    arguments: Arguments,
+    declared: Mapping[tuple[int, int | None], DeclaredDim],
+    input_names: Sequence[str] = (),
+) -> dict[str, Any] | None:
+    """The same inputs for the TorchScript exporter. None if an integer is dynamic."""
+    args, kwargs = arguments
+    by_name = {**inspect.signature(model.forward).bind_partial(*args).arguments, **kwargs}
+    paths = enumerate(torch.utils._pytree.tree_flatten_with_path(by_name)[0])
+    names = {
+        leaf: "_".join(re.findall(r"\w+", torch.utils._pytree.keystr(path)))
+        for leaf, (path, value) in paths
+        if torch.is_tensor(value)
+    }
+    names |= dict(zip(names, input_names, strict=False))
+    axes: dict[str, dict[int, str]] = {}
+    for (leaf, axis), dim in declared.items():
+        if axis is None:
+            return None
+        axes.setdefault(names[leaf], {})[axis] = dim.name or f"{names[leaf]}_dim_{axis}"
+    return {"input_names": list(names.values()), "dynamic_axes": axes}
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,12 @@ class Exporter:
             errors.append(result.exception)
         raise errors[0] or RuntimeError("torch.export gave no program")
 
+    def capture_strictly(self, model: Any, args: Any) -> torch.export.ExportedProgram:
+        """Reads the bytecode, and so keeps a size dynamic through ``len`` and ``int``."""
+        arguments, dynamic_shapes = self.arguments(model, args)
+        dynamic_shapes, _ = compat.convert_str_to_export_dim(dynamic_shapes)
+        return torch.export.export(model, *arguments, dynamic_shapes=dynamic_shapes, strict=True)
+
     @compat.set_onnx_exporting_flag
     def decompose(self, captured: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
         return compat.decompose_program(captured, registry=self.registry)

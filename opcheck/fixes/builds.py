@@ -41,7 +41,7 @@ class Builder:
 
     def captured(self, plan: Plan, *, unspoilt: bool = False) -> ExportedProgram:
         """Decomposing may fix sizes in the captured program too, which ``unspoilt`` rules out."""
-        key = plan.unaware, plan.separates_inputs
+        key = plan.way_of_capture
         if self._captured and self._captured[0] == key:
             _, captured, assumptions = self._captured
             if not unspoilt or assumptions == _assumptions(captured):
@@ -59,7 +59,7 @@ class Builder:
         return {site.name: site for site in Program(self.captured(plan)).sites}
 
     def program(self, plan: Plan) -> Program:
-        key = plan.unaware, plan.separates_inputs, plan.kept, plan.folded
+        key = plan.way_of_capture, plan.kept, plan.folded
         if not self._program or self._program[0] != key:
             captured = self.captured(plan, unspoilt=True)
             try:

@@ -92,7 +92,9 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
 
 
 def _differences(before: Plan, after: Plan) -> Iterator[tuple[str, str]]:
-    if after.unaware != before.unaware:
+    if after.strict != before.strict:
+        yield graph_search.STRICT, "torch.onnx.export(torch.export.export(..., strict=True), ...)"
+    elif after.unaware != before.unaware:
         yield captures.UNAWARE[after.unaware], ""
     if after.separates_inputs != before.separates_inputs:
         yield graph_search.SEPARATED, ""

@@ -22,6 +22,7 @@ from opcheck.judge.outcome import Differs
 from opcheck.routes.candidates import EagerCandidate
 
 KEPT = "translated as it is, without decomposition or type promotion"
+STRICT = "captured with torch.export's strict=True"
 SEPARATED = "captured with a tensor of its own for each input"
 
 
@@ -99,7 +100,7 @@ def _keeping(
 
 
 def _other_captures(builder: Builder, plan: Plan) -> Iterator[Plan]:
-    if not builder.subject.is_module:
+    if not builder.subject.is_module or plan.strict:
         return
     leaves = [leaf for leaf in builder.example() or () if hasattr(leaf, "shape")]
     if not plan.separates_inputs and len(set(map(id, leaves))) < len(leaves):
@@ -107,6 +108,7 @@ def _other_captures(builder: Builder, plan: Plan) -> Iterator[Plan]:
     # Names differ from one capture to the next.
     fresh = replace(plan, kept=frozenset(), folded=frozenset())
     yield from (replace(fresh, unaware=count) for count in captures.UNAWARE if count > plan.unaware)
+    yield replace(fresh, unaware=0, strict=True)
 
 
 def _passes(program: Program, failure: Failure) -> bool:

@@ -31,6 +31,7 @@ class Plan:
     unaware: int = 0
     """A key of ``captures.UNAWARE``."""
     separates_inputs: bool = False
+    strict: bool = False
     kept: frozenset[str] = frozenset()
     """Captured sites that are neither decomposed nor promoted."""
     folded: frozenset[folding.Key] = frozenset()
@@ -40,6 +41,10 @@ class Plan:
     skipped_rules: frozenset[str] = frozenset()
     unfused: frozenset[barriers.Place] = frozenset()
     open_axes: frozenset[declared_shapes.OutputAxis] = frozenset()
+
+    @property
+    def way_of_capture(self) -> tuple[int, bool, bool]:
+        return self.unaware, self.separates_inputs, self.strict
 
 
 class PlannedExporter(Exporter):
@@ -57,6 +62,8 @@ class PlannedExporter(Exporter):
         if self.plan.separates_inputs:
             args, keywords = captures.separated((args, self.settings.get("kwargs")))
             self.settings = {**self.settings, "kwargs": keywords}
+        if self.plan.strict:
+            return self.capture_strictly(model, args)
         with captures.unaware(self.plan.unaware):
             return super().capture(model, args, for_onnx)
 

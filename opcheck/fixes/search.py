@@ -41,7 +41,7 @@ from opcheck.runtimes.worker.client import Worker
 
 _MOST_ROUNDS = 16
 _SPARE_SECONDS = 30.0
-_TRIED_IN_PYTORCH = (*captures.UNAWARE.values(), "leaving ops undecomposed")
+_TRIED_IN_PYTORCH = (*captures.UNAWARE.values(), graph_search.STRICT, "leaving ops undecomposed")
 
 Outcome = tuple[Report, Path | None]
 """The report on the best file that was reached, and that file in a scratch folder."""

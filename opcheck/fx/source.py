@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 
 from opcheck.results.base import Location
@@ -22,6 +23,8 @@ EXACT_STACK = "opcheck_stack"
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n?(?:    (.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# torch reasons about sizes with it.
+_SYMPY = os.path.dirname(sympy.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "")
 _START_OF_CAPTURE = os.path.join(_TORCH, "export", "_trace.py")
 _GENERATED = ("<eval_with_key>", "<frozen ", "fx_generated_")
@@ -101,6 +104,8 @@ def live_stack() -> tuple[Location, ...]:
 def own_line(stack: Iterable[Location]) -> Location | None:
     """The innermost line of the model's code, not of a decorator or of a library that it calls."""
     frames = [frame for frame in stack if _is_own(frame.path) and not _is_glue(frame)]
+    # A library may wrap a function in a module, whose forward then only hands on.
+    frames = [f for f in frames if not (is_installed(f) and _HANDS_ON.search(f.code))] or frames
     forward = next((frame for frame in frames if frame.function == "forward"), None)
     homes = (None, forward and _package_of(forward))
     in_the_model = (frame for frame in frames if _package_of(frame) in homes)
@@ -183,7 +188,7 @@ def _location(path: str, line: int, function: str, code: str = "") -> Location:
 
 def _is_own(path: str) -> bool:
     standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-    return not (path.startswith((_TORCH, _OPCHECK)) or standard or _is_generated(path))
+    return not (path.startswith((_TORCH, _SYMPY, _OPCHECK)) or standard or _is_generated(path))
 
 
 def _is_generated(path: str) -> bool:

@@ -2,6 +2,9 @@
 
 from opcheck.results.base import Location, Record
 
+TRACED = "dynamo=False"
+STRICT = "torch.export.export(..., strict=True)"
+
 
 class Cure(Record, frozen=True, kw_only=True):
     """A change that opcheck made, exported and compared, and found right."""
@@ -11,6 +14,15 @@ class Cure(Record, frozen=True, kw_only=True):
     line: Location | None = None
     new_code: str = ""
     """Where the cure is an edit of one line: what takes the place of ``line.code``."""
+
+    @property
+    def is_traced(self) -> bool:
+        return self.change.startswith(TRACED)
+
+    @property
+    def is_another_capture(self) -> bool:
+        """Which ``fix`` can apply, since it changes neither the model nor its inputs."""
+        return self.change.startswith((TRACED, STRICT))
 
 
 class SizePattern(Record, frozen=True, kw_only=True):

@@ -124,11 +124,14 @@ def fail_message(result: Result) -> str:
 def account(result: Result, opening: str = "It", runtime: str = "") -> Iterator[str]:
     """A fail, line by line. Each kind of fault is told in full once."""
     told: set[tuple[str, str, bool]] = set()
+    last = ""
     for each in in_reading_order(result):
         kind = (each.rule_id, each.stage, each.explained_by_nodes)
         if kind in told and each.probe == "materialized":
             continue
-        yield f"{'It also' if told else opening} {headline(each)}"
+        if kind not in told or headline(each) != last:
+            yield f"{'It also' if told else opening} {headline(each)}"
+        last = headline(each)
         if kind not in told:
             yield from details(each, runtime)
         elif each.sizes:

@@ -69,7 +69,7 @@ def mended(target: Target, options: Options, file: Path) -> "Outcome":
     options = with_example(options)
     if traced.is_traced(target):
         return other_exporter.mended(target, options, file, _searched)
-    return other_exporter.at_the_opset(target, options, _searched(target, options, file))
+    return other_exporter.traced_instead(target, options, file, _searched(target, options, file))
 
 
 def _searched(target: Target, options: Options, file: Path) -> "Outcome":

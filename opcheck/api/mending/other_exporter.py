@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -11,12 +12,15 @@ from opcheck.api import comparing, traced
 from opcheck.api.targets import Target
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
+from opcheck.exporter.declared_dims import as_traced_export
+from opcheck.exporter.steps import Exporter
 from opcheck.fixes import changes, interface
 from opcheck.fixes.search import Outcome
 from opcheck.fixes.timing import size_of
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.mending import Attempt, Change, Mending
+from opcheck.routes.subject import Subject
 
 _DONE = "exported with dynamo=True, in place of TorchScript"
 _SNIPPET = "torch.onnx.export(..., dynamo=True)"
@@ -61,25 +65,43 @@ def mended(
     ), old
 
 
-def at_the_opset(target: Target, options: Options, outcome: Outcome) -> Outcome:
-    """TorchScript writes old opsets itself, where the conversion of a newer one fails."""
+def traced_instead(target: Target, options: Options, file: Path, outcome: Outcome) -> Outcome:
+    """TorchScript writes old opsets itself, and traces some models that cannot be captured."""
     report, old = outcome
-    if old is None or report.ok or not _misses_the_opset(report):
+    if report.ok or not isinstance(target.model, torch.nn.Module):
         return outcome
-    if not isinstance(target.model, torch.nn.Module):
+    findings = (finding for result in report.results for finding in result.findings)
+    if old and _misses_the_opset(report):
+        names, reason = interface.as_traced_export(old), "reaches the opset"
+    elif any(cure.is_traced for finding in findings for cure in finding.cures):
+        # The check offers that only if the trace keeps no value that a blocker's line read.
+        names = interface.as_traced_export(old) if old else _declared_names(target)
+        reason = "can follow this model"
+    else:
         return outcome
-    (new := old.parent.with_name("traced") / old.name).parent.mkdir()
+    (new := file.parent / "traced" / file.name).parent.mkdir()
     settings = {name: target.export_kwargs.get(name) for name in ("kwargs", "opset_version")}
-    settings |= {"f": new, "dynamo": False, **interface.as_traced_export(old)}
+    settings |= {"f": new, "dynamo": False, **names}
     after = traced.check_traced(replace(target, export_kwargs=settings), options)
     # Even a warning may mean that the tracer has baked a value in.
     is_clean = after.ok and all(result.verdict != "fail" for result in after.results)
-    if not (is_clean and interface.is_alike(new, old)):
+    if not is_clean or (old and not interface.is_alike(new, old)):
         return outcome
-    done = "Exported with dynamo=False, which reaches the opset"
+    done = f"Exported with dynamo=False, which {reason}"
     change = Change(op=changes.WHOLE_MODEL, done=done, snippet=_SNIPPET.replace("True", "False"))
-    mending = Mending(changes=(change,), bytes_before=size_of(old), bytes_after=size_of(new))
-    return _with(after, mending), new
+    before = size_of(old) if old else None
+    return _with(
+        after, Mending(changes=(change,), bytes_before=before, bytes_after=size_of(new))
+    ), new
+
+
+def _declared_names(target: Target) -> dict[str, Any]:
+    settings = target.export_kwargs
+    subject = Subject(target.model, target.args, Exporter(settings))
+    assert subject.arguments is not None
+    given = settings.get("input_names") or ()
+    inputs = as_traced_export(target.model, subject.arguments, subject.declared_dims, given)
+    return {**(inputs or {}), "output_names": settings.get("output_names")}
 
 
 def _with_the_same_interface(target: Target, options: Options, new: Path, old: Path) -> Outcome:

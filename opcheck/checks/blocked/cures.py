@@ -20,7 +20,7 @@ from opcheck.fx import containers, source, tensors
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.probes.shapes import resized_along
-from opcheck.results.cures import Cure
+from opcheck.results.cures import STRICT, TRACED, Cure
 from opcheck.routes.by_module import EagerRun, ModuleCall, run_eagerly
 from opcheck.routes.subject import Subject
 from opcheck.support import debug
@@ -59,7 +59,7 @@ def find_cure(
     if Kind.UNKNOWN_TYPE not in kinds:
         ideas += _larger_example(trial, subject)
         if kinds <= {Kind.FROZEN_SIZE, Kind.OTHER}:
-            change = "torch.export.export(..., strict=True), and that program as the model"
+            change = f"{STRICT}, and that program as the model"
             ideas.append(_Idea(change, lambda: is_right(replace(trial, strict=True))))
         ideas.append(_traced(trial, subject, blockers))
     working = (idea for idea in ideas if _works(idea, deadline - time.monotonic()))
@@ -110,7 +110,7 @@ def _larger_example(trial: Trial, subject: Subject) -> Iterator[_Idea]:
 def _traced(trial: Trial, subject: Subject, blockers: Sequence[Blocker]) -> _Idea:
     lines = [blocker.line for blocker in blockers if blocker.kind is Kind.VALUE_IN_PYTHON]
     declared = subject.declared_dims
-    change = "dynamo=False" + (", and the dynamic dimensions in dynamic_axes" if declared else "")
+    change = TRACED + (", and the dynamic dimensions in dynamic_axes" if declared else "")
     return _Idea(change, lambda: is_right_when_traced(trial, declared, lines))
 
 

@@ -17,10 +17,10 @@ from opcheck.checks.pipeline import check_export
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import DEFAULT_PROBES, Options
 from opcheck.exporter import compat
-from opcheck.exporter.declared_dims import DeclaredDim
+from opcheck.exporter.declared_dims import DeclaredDim, as_traced_export
 from opcheck.exporter.step_hook import graphs_of_export
 from opcheck.exporter.steps import Arguments, Exporter
-from opcheck.fx import source, tensors
+from opcheck.fx import source
 from opcheck.fx.program import Program
 from opcheck.report import Report
 from opcheck.results.base import Location
@@ -85,13 +85,8 @@ def is_right_when_traced(
 ) -> bool:
     """A trace keeps what the lines ``reading_values`` saw, though few inputs may show that."""
     args, kwargs = trial.arguments
-    leaves = enumerate(tensors.leaves(trial.arguments))
-    names = {leaf: f"input_{leaf}" for leaf, value in leaves if torch.is_tensor(value)}
-    axes: dict[str, dict[int, str]] = {}
-    for (leaf, axis), dim in declared.items():
-        if axis is None:
-            return False
-        axes.setdefault(names[leaf], {})[axis] = dim.name or f"size_{leaf}_{axis}"
+    if (names := as_traced_export(trial.model, trial.arguments, declared)) is None:
+        return False
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "traced.onnx")
         with _refusing(reading_values):
@@ -102,8 +97,7 @@ def is_right_when_traced(
                 kwargs=kwargs,
                 dynamo=False,
                 opset_version=trial.exporter.settings.get("opset_version"),
-                input_names=list(names.values()),
-                dynamic_axes=axes,
+                **names,
             )
         request = FileCheck(trial.model, args, kwargs, path, "trial", traced=True)
         return _passes(check_file(request, _with_all_probes(trial.options), no_progress))
@@ -124,10 +118,8 @@ def _refusing(lines: Sequence[Location | None]) -> Iterator[None]:
 
 
 def _captured(trial: Trial, subject: Subject) -> torch.export.ExportedProgram:
-    if not trial.strict:
-        return subject.exporter.capture(subject.model, subject.args)
-    shapes, _ = compat.convert_str_to_export_dim(trial.dynamic_shapes)
-    return torch.export.export(trial.model, *trial.arguments, dynamic_shapes=shapes, strict=True)
+    capture = subject.exporter.capture_strictly if trial.strict else subject.exporter.capture
+    return capture(subject.model, subject.args)
 
 
 def _with_all_probes(options: Options) -> Options:
