@@ -398,3 +398,22 @@ def test_a_line_is_never_in_a_librarys_wrapper_module_or_in_sympy():
     sizes = Location(sympy.core.relational.__file__, 7, "__bool__", "raise TypeError")
     assert source.own_line([sizes, wrapper, model]) == model
     assert source.own_line([wrapper]) == wrapper
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("positions", torch.arange(1500.0))
+
+    def forward(self, x):
+        length = x.shape[0]
+        table = self.positions if length <= 1500 else torch.arange(float(length))
+        return x + table.index_select(0, torch.arange(length))
+
+
+@pytest.mark.slow
+def test_a_cure_has_to_hold_at_the_sizes_that_failed():
+    report = opcheck.check(Growing().eval(), (randn(4),), dynamic_shapes=({0: "length"},))
+
+    assert "length <= 1500" in findings(report)[0].sizes.condition
+    assert cures(report) == [] and not report.runs[0].errors

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
+from torch.utils import _pytree as pytree
 
 from opcheck.checks import blockers
 from opcheck.checks.blocked import inputs
@@ -13,6 +14,7 @@ from opcheck.checks.blocked.cures import find_cure
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
 from opcheck.checks.blocked.rescue import Rescue
 from opcheck.checks.blockers import Blocker, Kind
+from opcheck.checks.cases import Case
 from opcheck.checks.failure import Failure, changed, party_of
 from opcheck.checks.model.sizes import is_of_size
 from opcheck.checks.module_runs import Rejected
@@ -20,6 +22,7 @@ from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
+from opcheck.config.options import Options
 from opcheck.exporter import fx_packing
 from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.exporter.observed import InputAxis
@@ -94,7 +97,8 @@ def add_cure_for_sizes(checked: Checked, record: RunRecord) -> None:
     if failure is None or not checked.subject.is_module:
         return
     blocker = Blocker(Kind.FROZEN_SIZE, "", "")
-    cured = _with_cure(failure, checked.subject, record, [blocker], None)
+    failing = [each.case for each in checked.failures if isinstance(each.case, Case)]
+    cured = _with_cure(failure, checked.subject, record, [blocker], None, failing)
     checked.failures[checked.failures.index(failure)] = cured
     for index, result in enumerate(record.results):
         if failure.finding in result.findings:
@@ -108,12 +112,22 @@ def _with_cure(
     record: RunRecord,
     found: Sequence[Blocker],
     run: EagerRun | None,
+    failing: Sequence[Case] = (),
 ) -> Failure:
     if record.options.runtime != OPENVINO_FX:
         with record.guard("trying cures"):
-            if cure := find_cure(subject, record.options, found, run, _deadline(record)):
+            options = _with_inputs_of(failing, subject, record.options)
+            if cure := find_cure(subject, options, found, run, _deadline(record)):
                 return changed(failure, cures=(cure,))
     return failure
+
+
+def _with_inputs_of(cases: Sequence[Case], subject: Subject, options: Options) -> Options:
+    """A cure's own check may not think of the sizes at which the export went wrong."""
+    structure = pytree.tree_structure(subject.arguments)
+    made_up = (pytree.tree_unflatten(case.inputs, structure) for case in cases if not case.chosen)
+    inputs = (*options.inputs, *((*args, kwargs) for args, kwargs in made_up))
+    return dataclasses.replace(options, inputs=inputs)
 
 
 def _look_at_inputs(
