@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import opcheck
 from opcheck.checks.model.declared_shapes import contradiction
 from opcheck.checks.model.size_patterns import find_pattern
 from tests.support import check, fails, randn
@@ -198,3 +199,20 @@ def test_a_size_that_torch_assumed_even_gives_no_node_an_empty_tensor():
     report = check(attends_to_pairs, randn(2, 8), export=shapes)
 
     assert fails(report, "model") and not fails(report, "node")
+
+
+class Scaled(torch.nn.Module):
+    def forward(self, x, shift, *, scale):
+        return x * scale + shift
+
+
+@pytest.mark.parametrize("keywords", [("scale",), ("scale", "shift"), ("shift", "scale")])
+def test_dynamic_axes_stay_with_their_input_beside_keywords(keywords):
+    given = {"shift": torch.ones(3), "scale": torch.ones(3)}
+    args = (torch.ones(4, 3), *([] if "shift" in keywords else [given["shift"]]))
+    shapes = {"x": {0: torch.export.Dim("batch")}, "shift": None, "scale": None}
+    kwargs = {name: given[name] for name in keywords}
+
+    report = opcheck.check(Scaled().eval(), args, kwargs=kwargs, dynamic_shapes=shapes)
+
+    assert report.ok and "shapes" in report.runs[0].whole_model.compared_on

@@ -51,7 +51,8 @@ def declared_dims(
     def indices(argument: Any) -> _Indices:
         return _Indices([next(counter) for _ in tensors.leaves(argument)])
 
-    marked = signature.bind(*map(indices, args), **{k: indices(v) for k, v in kwargs.items()})
+    positional = [indices(argument) for argument in args]
+    marked = signature.bind(*positional, **{k: indices(v) for k, v in kwargs.items()})
     order = iter([i for mark in tensors.leaves(dict(marked.arguments)) for i in mark.leaves])
     named: Any = dict(signature.bind(*args, **kwargs).arguments)
     if not isinstance(dynamic_shapes, dict):
