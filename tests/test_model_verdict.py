@@ -229,3 +229,15 @@ def test_an_optimizers_fault_shows_behind_a_failing_node():
         ("sin",),
     )
     assert "add" in own.suspects
+
+
+@pytest.mark.parametrize(("term", "zeros_tried"), [(1e-12, True), (1e-5, False)])
+def test_a_guard_against_zero_is_tried_on_zeros_by_default(term, zeros_tried):
+    def unguarded_when_exported(x):
+        total = x.abs().sum(-1, keepdim=True)
+        return x / (total if torch.onnx.is_in_onnx_export() else total + term) + (total + term)
+
+    report = check(unguarded_when_exported, randn(4, 8) + 1000)
+
+    warnings = [each.trigger for each in report.runs[0].whole_model.findings]
+    assert report.ok and any("zeros" in trigger for trigger in warnings) == zeros_tried

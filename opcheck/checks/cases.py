@@ -117,12 +117,12 @@ class Cases:
             self.caveats.append("The model rejects every other size that was tried.")
         return found
 
-    def edge_values(self) -> Iterator[Case]:
+    def edge_values(self, kinds: Sequence[edge.EdgeClass]) -> Iterator[Case]:
         example = self._oracle.example
         free = [i for i, node in enumerate(self._program.inputs) if node.users]
         few_nodes = len(self._program.sites) <= _MOST_NODES_FOR_MANY_DRAWS
         draws = edge.draws_for(example, _MOST_EDGE_DRAWS if few_nodes else 1)
-        for kind in edge.edge_classes() if not self._has_foreign_ops else ():
+        for kind in kinds if not self._has_foreign_ops else ():
             drawn = []
             for draw in range(draws if kind.applies_to([example[i] for i in free]) else 0):
                 self._materializer.reseed(kind.name, draw)

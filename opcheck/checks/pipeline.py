@@ -24,6 +24,7 @@ from opcheck.fx.program import Program
 from opcheck.isolation.snapshot import Pristine
 from opcheck.judge import op_traits
 from opcheck.judge.outcome import Differs, Inconclusive
+from opcheck.probes import edge
 from opcheck.probes.shapes import DynamicAxes
 from opcheck.probes.symbols import Sizes
 from opcheck.results import messages, rules
@@ -183,7 +184,11 @@ class _Pipeline:
         self._record.caveats += maker.caveats
         cases: Iterable[Case] = [*chosen, *others, *resized, *bounds]
         if "edge" in self._probes:
-            cases = itertools.chain(cases, maker.edge_values(), emptied)
+            cases = itertools.chain(cases, maker.edge_values(edge.edge_classes()), emptied)
+        elif "example" in self._probes and any(
+            edge.guards_against_zero(site.call) for site in self._program.sites
+        ):
+            cases = itertools.chain(cases, maker.edge_values(edge.ZEROS))
         return cases, [[case.sizes for case in each if case.sizes] for each in (resized, emptied)]
 
     def _assumed_sizes(self) -> list[list[Sizes]]:
