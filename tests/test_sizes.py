@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import opcheck
 from opcheck.checks.model.declared_shapes import contradiction
 from opcheck.checks.model.size_patterns import find_pattern
-from tests.support import check, fails, randn
+from tests.support import check, fails, op, randn
 
 Dim = torch.export.Dim
 
@@ -216,3 +216,23 @@ def test_dynamic_axes_stay_with_their_input_beside_keywords(keywords):
     report = opcheck.check(Scaled().eval(), args, kwargs=kwargs, dynamic_shapes=shapes)
 
     assert report.ok and "shapes" in report.runs[0].whole_model.compared_on
+
+
+def in_tiles(x):
+    if x.shape[1] % 16:
+        raise ValueError("the width must be a multiple of 16")
+    return x.unflatten(1, (-1, 16)).sum(2)
+
+
+def test_a_dimension_that_takes_only_multiples_is_tried_at_a_larger_one():
+    def first_tile_only(x, dim, keepdim=False, dtype=None):
+        return op.ReduceSum(op.Slice(x, [0], [1], [1]), dim, keepdims=0)
+
+    report = check(
+        in_tiles,
+        randn(2, 16),
+        table={torch.ops.aten.sum.dim_IntList: first_tile_only},
+        export={"dynamic_shapes": {"args": ({0: "batch", 1: "width"},)}},
+    )
+
+    assert "width=32" in report.runs[0].whole_model.findings[0].trigger

@@ -8,7 +8,7 @@ from opcheck.checks.cases import Case, Cases
 from opcheck.checks.explain import explain
 from opcheck.checks.failure import Failure, party_of
 from opcheck.checks.model import pitfalls
-from opcheck.checks.model.sizes import assumption_cases, bound_cases
+from opcheck.checks.model.sizes import assumption_cases, bound_cases, doubled_cases
 from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.module_runs import Rejected
 from opcheck.checks.nodes.activations import walk
@@ -180,6 +180,7 @@ class _Pipeline:
         bounds: list[Case] = []
         if "shapes" in self._probes:
             bounds += bound_cases(maker, self._axes, self._program)
+            bounds += doubled_cases(maker, self._axes, [*resized, *bounds])
             bounds += assumption_cases(maker, self._axes, self._program, [*resized, *bounds])
         self._record.caveats += maker.caveats
         cases: Iterable[Case] = [*chosen, *others, *resized, *bounds]

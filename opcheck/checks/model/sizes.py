@@ -50,6 +50,18 @@ def bound_cases(maker: Cases, axes: DynamicAxes, program: Program) -> Iterator[C
             )
 
 
+def doubled_cases(maker: Cases, axes: DynamicAxes, tried: Iterable[Case]) -> Iterator[Case]:
+    """For each dimension that has not grown yet, as in a model that takes multiples of 32."""
+    seen = [case.sizes for case in tried if case.sizes]
+    for dimension in axes.dimensions:
+        size = axes.size_of(dimension, axes.example)
+        if all(axes.size_of(dimension, sizes) <= size for sizes in seen):
+            candidates = filter(axes.is_affordable, axes.with_size(dimension, 2 * size))
+            for case in _first(maker, candidates):
+                seen += filter(None, [case.sizes])
+                yield case
+
+
 def assumption_cases(
     maker: Cases, axes: DynamicAxes, program: Program, tried: Iterable[Case]
 ) -> Iterator[Case]:
