@@ -14,7 +14,7 @@ import opcheck
 from benchmarks.file_faults import anonymised, plant
 from opcheck.results import rules
 from tests.files import IMAGE, Net, compare, edited, is_clean, lose_a_slope, nodes, traced
-from tests.support import Function, command, fails, randn
+from tests.support import WRONG_GELU, Function, command, fails, randn
 
 slow = pytest.mark.slow
 
@@ -365,3 +365,24 @@ def test_a_sequence_output_is_refused_and_not_blamed():
 
     with pytest.raises(opcheck.InputError, match=r"all of .* is a sequence"):
         compare(Net(), IMAGE, edited(traced(Net(), IMAGE), as_sequence))
+
+
+@pytest.mark.slow
+def test_a_file_of_over_two_gigabytes_is_compared_and_its_fault_placed():
+    tables = (torch.nn.Embedding(550_000, 512) for _ in range(2))
+
+    class Large(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = tables
+
+        def forward(self, ids):
+            return torch.nn.functional.gelu(self.first(ids) - 3) * self.second(ids)
+
+    model, args = Large().eval(), (torch.tensor([[3, 549_999, 17]]),)
+    torch.onnx.export(model, args, "large.onnx", custom_translation_table=WRONG_GELU, verbose=False)
+    assert Path("large.onnx.data").stat().st_size > 2**31
+
+    report = opcheck.compare(model, args, "large.onnx")
+
+    assert [result.op for result in fails(report)] == ["onnx.Gelu"]

@@ -286,3 +286,16 @@ def test_a_model_that_only_the_tracer_can_follow_is_traced():
 def test_a_trace_that_would_keep_one_side_of_a_rare_branch_is_no_cure():
     report = fix(lambda x: -x if x.sum() > 1e6 else x.cos(), randn(6))
     assert not report.ok and not Path("fixed.onnx").exists()
+
+
+@slow
+def test_a_wrong_op_inside_a_loop_is_mended():
+    def loop(x):
+        def body(turn, t):
+            return turn + 1, functional.gelu(t - 2)
+
+        return torch.while_loop(lambda turn, t: turn < 2, body, (torch.tensor(0), x))[1]
+
+    report = fix(loop, randn(4, 8), table=WRONG_GELU)
+    assert report.ok and [change.op for change in changes(report)] == ["aten.gelu.default"]
+    assert_right(loop, randn(4, 8) + 3)

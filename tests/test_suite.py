@@ -218,3 +218,19 @@ def test_an_unfinished_model_does_not_make_github_reject_the_upload():
     assert invocation["executionSuccessful"]
     assert [note["level"] for note in invocation["toolExecutionNotifications"]] == ["warning"]
     assert len(uploaded["results"]) == 1
+
+
+@pytest.mark.slow
+def test_a_suite_exports_with_torchscript_where_a_target_asks_for_it():
+    Path("models.py").write_text(
+        "import torch\n"
+        "class Scaled(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x / x.max().item()\n"
+        "def traced():\n"
+        "    return Scaled().eval(), (torch.rand(8) + 1,), {'dynamo': False}\n"
+    )
+    Path("suite.toml").write_text('[[models]]\ntarget = "models.py:traced"\n')
+    assert command("suite", "suite.toml").returncode == 1
+    whole = Report.load("reports/suite.sarif").runs[0].whole_model
+    assert whole.location.code == "return x / x.max().item()"
