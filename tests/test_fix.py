@@ -299,3 +299,9 @@ def test_a_wrong_op_inside_a_loop_is_mended():
     report = fix(loop, randn(4, 8), table=WRONG_GELU)
     assert report.ok and [change.op for change in changes(report)] == ["aten.gelu.default"]
     assert_right(loop, randn(4, 8) + 3)
+
+
+@slow
+def test_an_op_that_never_ends_on_extreme_values_does_not_hold_the_search_up():
+    report = fix(torch.special.laguerre_polynomial_l, randn(6), randn(6).abs() + 2, fix_timeout=90)
+    assert not report.runs[0].mending.timed_out

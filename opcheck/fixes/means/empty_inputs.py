@@ -22,7 +22,7 @@ def propose(fault: Fault) -> Iterator[Proposal]:
         return
     # Where the axis is reduced away, the answer for no elements is the same everywhere.
     answers = {
-        axis: [each.flatten()[0].clone() if each.numel() else None for each in apply(call, values)]
+        axis: [each.flatten()[0].item() if each.numel() else None for each in apply(call, values)]
         for axis, values in emptied.items()
     }
 
@@ -52,7 +52,7 @@ def _axes(metadata: Any) -> list[tuple[int, Any]]:
     return list(enumerate(map(expression_of, metadata.shape))) if torch.is_tensor(metadata) else []
 
 
-def _if_empty(size: Any, answer: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+def _if_empty(size: Any, answer: float, otherwise: torch.Tensor) -> torch.Tensor:
     is_empty = torch.scalar_tensor(size, dtype=torch.int64) == 0
     if otherwise.dtype == torch.bool:
         # Runtimes have no Where for booleans.

@@ -13,6 +13,7 @@ from opcheck.fixes.means.proposal import (
     apply,
     is_fixed,
     on_inputs,
+    returns_soon,
     shared_leading_axes,
 )
 from opcheck.fx import tensors
@@ -57,7 +58,10 @@ def _as_gather(fault: Fault, leading: int) -> Proposal | None:
     indices, fillings = [], []
     for first, second in zip(moved(numbers), moved(numbers + total), strict=True):
         first, second = first[(0,) * leading], second[(0,) * leading]
-        if first.numel() > _MOST_INDICES or not (second - first).clamp(max=total).isfinite().all():
+        if (
+            first.numel() > _MOST_INDICES
+            or not ((second == first) | (second == first + total)).all()
+        ):
             return None
         # What does not follow the numbers is the op's own, such as padding.
         own, places = first[first == second].unique(return_inverse=True)
@@ -78,6 +82,8 @@ def _as_gather(fault: Fault, leading: int) -> Proposal | None:
 
     # A clamp or a rounding would pass for a move on ordinary values.
     wild = torch.randn(*batch, total).double() * 10.0 ** torch.randint(-30, 30, (total,)).double()
+    if not returns_soon(lambda: moved(wild)):
+        return None
     expected = moved(wild)
     parts = zip(wild.split(counts, -1), fault.example, strict=True)
     actual = gather([part.reshape(like.shape) for part, like in parts])

@@ -10,6 +10,9 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Call, Slot
+from opcheck.probes.crash_guard import survivors
+
+_REHEARSAL_SECONDS, _REHEARSAL_GB = 10, 8
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ def apply(call: Call, inputs: Sequence[Any]) -> list[Any]:
     on_cpu = call.map_arguments(lambda a: torch.device("cpu") if type(a) is torch.device else a)
     args, kwargs = on_cpu.bind(inputs)
     return call.select(call.target(*args, **kwargs))
+
+
+def returns_soon(run: Callable[[], object]) -> bool:
+    """An op may loop for ever on extreme values, as a polynomial does on a degree of 1e30."""
+    return survivors([run], _REHEARSAL_SECONDS, _REHEARSAL_GB)[0]
 
 
 def expression_of(size: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.fixes.means.proposal import Fault, Proposal, apply, on_inputs
+from opcheck.fixes.means.proposal import Fault, Proposal, apply, on_inputs, returns_soon
 from opcheck.judge.compare import distance
 
 Kind = tuple[tuple[float, ...], Callable[[Tensor], Tensor]]
@@ -36,11 +36,12 @@ def propose(fault: Fault) -> Iterator[Proposal]:
     floats = [torch.is_tensor(each) and each.is_floating_point() for each in call.inputs]
     if not (0 < len(floats) <= 2 and all(floats)) or fault.run_exported(fault.example) is None:
         return
-    corrections = [
-        (kinds, answer)
-        for kinds in itertools.product(_SPECIAL + _ORDINARY, repeat=len(floats))
-        if any(kind in _SPECIAL for kind in kinds) and (answer := _correction(fault, kinds))
-    ]
+    mixes = itertools.product(_SPECIAL + _ORDINARY, repeat=len(floats))
+    special = [kinds for kinds in mixes if any(kind in _SPECIAL for kind in kinds)]
+    samples = (inputs for kinds in special for inputs in _samples(fault, kinds))
+    if not returns_soon(lambda: all(apply(call, inputs) for inputs in samples)):
+        return
+    corrections = [(kinds, answer) for kinds in special if (answer := _correction(fault, kinds))]
 
     def compute(inputs: list[Tensor]) -> list[Tensor]:
         [output] = apply(call, inputs)
@@ -54,12 +55,16 @@ def propose(fault: Fault) -> Iterator[Proposal]:
         yield Proposal("guarded at zeros, infinities and NaN", on_inputs(call, compute))
 
 
-def _correction(fault: Fault, kinds: Sequence[Kind]) -> Answer | None:
-    """If the runtime is wrong on these kinds: a constant or an operand that is right on all."""
-    samples = [
+def _samples(fault: Fault, kinds: Sequence[Kind]) -> list[list[Tensor]]:
+    return [
         [torch.full_like(like, x) for like, x in zip(fault.example, point, strict=True)]
         for point in itertools.product(*(values for values, _ in kinds))
     ]
+
+
+def _correction(fault: Fault, kinds: Sequence[Kind]) -> Answer | None:
+    """If the runtime is wrong on these kinds: a constant or an operand that is right on all."""
+    samples = _samples(fault, kinds)
     wanted = [apply(fault.call, inputs)[0] for inputs in samples]
 
     def is_wrong(inputs: list[Tensor], want: Tensor) -> bool:
