@@ -95,7 +95,9 @@ class _Session:
             if self._forks and isinstance(target.model, torch.nn.Module):
                 seed = each_runtime[0].seed
                 apart.preload()
-                keep = Snapshot(lambda: _checker_module().module_to_keep(target, seed))
+                keep = Snapshot(
+                    lambda: _checker_module().module_to_keep(target, seed), spare_core=True
+                )
                 self._snapshot = self._stack.enter_context(keep)
             elif not self._forks and not helper.is_helper() and can_copy:
                 with contextlib.suppress(helper.NotPortable):
@@ -107,7 +109,7 @@ class _Session:
         except Exception as error:
             self._error = error
 
-    def begin(self, graphs: Graphs, raised: Exception | None = None) -> None:
+    def begin(self, graphs: Graphs, raised: Exception | None = None, ended: bool = False) -> None:
         """Fork the checker, which then has the graphs without any copying."""
 
         def check(link: Link) -> Report:
@@ -115,7 +117,7 @@ class _Session:
 
         if self._forks and not (self._checker or self._error):
             try:
-                self._checker = self._stack.enter_context(Fork(check))
+                self._checker = self._stack.enter_context(Fork(check, spare_core=not ended))
             except OSError as error:
                 self._error = error
 
@@ -123,7 +125,7 @@ class _Session:
         raised = outcome if isinstance(outcome, Exception) else None
         try:
             with apart.exporting:
-                self.begin(self.graphs, raised)
+                self.begin(self.graphs, raised, ended=True)
             if self._error:
                 raise self._error
             _checker_module()  # While there is time, and once for all later forks.

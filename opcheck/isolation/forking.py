@@ -43,9 +43,13 @@ class Fork:
 
     The work gets a new thread, since torch's thread pool hangs on the one that forked. With
     ``same_thread`` it keeps all of the caller's torch modes, and has one core instead.
+    ``spare_core`` is for work beside a busy parent: torch's threads spin while they wait for one
+    that has no core, which doubles the cost.
     """
 
-    def __init__(self, work: Callable[[Link], Any], *, same_thread: bool = False) -> None:
+    def __init__(
+        self, work: Callable[[Link], Any], *, same_thread: bool = False, spare_core: bool = False
+    ) -> None:
         modes, python_random = Modes.current(), random.getstate()
         with _forking:
             ours, theirs = Pipe()
@@ -59,7 +63,7 @@ class Fork:
             ours.close()
             random.setstate(python_random)  # A fork reseeds it.
             _cut_loose()
-            _run(lambda: Link(theirs, theirs).serve(work), modes, same_thread)
+            _run(lambda: Link(theirs, theirs).serve(work), modes, same_thread, spare_core)
         finally:
             os._exit(0)
 
@@ -141,7 +145,7 @@ def _cut_loose() -> None:
     torch.cuda.is_available = lambda: False
 
 
-def _run(work: Callable[[], None], modes: Modes, same_thread: bool) -> None:
+def _run(work: Callable[[], None], modes: Modes, same_thread: bool, spare_core: bool) -> None:
     global _torch_threads
     threads, _torch_threads = _torch_threads or torch.get_num_threads(), 0
     if same_thread:
@@ -150,7 +154,7 @@ def _run(work: Callable[[], None], modes: Modes, same_thread: bool) -> None:
         return work()
 
     def in_modes() -> None:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(max(1, threads - spare_core))
         with modes.entered():
             work()
 

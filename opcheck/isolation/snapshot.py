@@ -40,8 +40,10 @@ class Snapshot:
     ``prepare`` runs in it, and gives the value and the requests to work on until others come.
     """
 
-    def __init__(self, prepare: Callable[[], tuple[Any, Iterable[Request]]]) -> None:
-        self._child = Fork(functools.partial(_serve, prepare))
+    def __init__(
+        self, prepare: Callable[[], tuple[Any, Iterable[Request]]], spare_core: bool = False
+    ) -> None:
+        self._child = Fork(functools.partial(_serve, prepare), spare_core=spare_core)
 
     def __enter__(self) -> Self:
         return self
