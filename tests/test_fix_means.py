@@ -55,14 +55,20 @@ def test_a_cure_for_fixed_sizes_is_none_for_a_dynamic_axis():
     assert report.status == 1 and not report.runs[0].mending.written
 
 
-def test_a_stand_in_is_tried_at_the_sizes_that_its_tracing_left_out():
+@pytest.mark.parametrize(
+    ("example", "narrowed"),
+    [
+        (4, lambda rows, size: rows.clamp(max=99) if size < 100 else rows),
+        (40, lambda rows, size: rows * (rows.max() > 11) if size > 12 else rows),
+    ],
+)
+def test_a_stand_in_is_tried_at_the_sizes_that_its_tracing_left_out(example, narrowed):
     def only_then(x, dims):
-        rows = torch.arange(x.shape[0] - 1, -1, -1)
-        return x.index_select(0, rows.clamp(max=99) if x.shape[0] < 100 else rows)
+        return x.index_select(0, narrowed(torch.arange(x.shape[0] - 1, -1, -1), x.shape[0]))
 
     means = mock.Mock(propose=lambda fault: [Proposal("clamped", only_then)])
     with stock(aten.flip.default, lambda self, dims: op.Identity(self)), only(means):
-        assert fix(lambda x: x.flip(0), randn(4), export=dynamic(0)).status == 1
+        assert fix(lambda x: x.flip(0), randn(example), export=dynamic(0)).status == 1
 
 
 def test_a_linear_op_becomes_a_matrix():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -206,6 +207,11 @@ def _guards(call: Call, program: Program) -> Iterator[Any]:
             assumed.append((expression, size.node.expr))
     yield from (sympy.Eq(own.xreplace(meanings), size) for own, size in assumed)
     if environment is not None:
+        # torch turns a comparison with a number into a narrower range, and keeps no guard for it.
+        for symbol, size in meanings.items():
+            bounds = environment.var_to_range[symbol]
+            yield from [size >= bounds.lower] if bounds.lower > 1 else ()
+            yield from [size <= bounds.upper] if bounds.upper < sys.maxsize - 1 else ()
         asserted = tensors.leaves(list(environment.deferred_runtime_asserts.values()))
         for guard in (*environment.guards, *asserted):
             expression = environment.replace(guard.expr)
