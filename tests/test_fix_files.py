@@ -1,5 +1,6 @@
 """Mending a file that somebody else made. Each result is judged without opcheck."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_a_file_is_made_proof_against_a_wrong_fusion():
 def test_what_cannot_be_mended_is_not_written():
     args = (randn(3, 4),)
     source = traced(Function(torch.sin), args)
-    model = Function(lambda x: torch.from_numpy(np.cos(x.numpy())))
+    model = Function(lambda x: torch.tensor(json.loads(json.dumps(x.cos().tolist()))))
     report = opcheck.fix(model, args, "fixed.onnx", source=source)
     assert report.status == 1 and report.runs[0].mending.unmended[0].tried
     assert not Path("fixed.onnx").exists()

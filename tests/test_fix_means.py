@@ -155,10 +155,11 @@ def test_half_precision_is_mended_for_its_float32_twin_too():
 
 def test_the_output_keeps_the_name_that_a_plain_export_gives_it():
     def model(x):
-        return torch.var(x, dim=1, correction=0.5)
+        return x.flip(1)
 
-    torch.onnx.export(Function(model).eval(), (randn(3, 4),), "plain.onnx")
-    assert changes(fix(model, randn(3, 4)))
+    with stock(aten.flip.default, lambda self, dims: op.Neg(self)):
+        torch.onnx.export(Function(model).eval(), (randn(3, 4),), "plain.onnx")
+        assert changes(fix(model, randn(3, 4)))
     assert interface("fixed.onnx") == interface("plain.onnx")
     assert_right(model, randn(3, 4))
 
