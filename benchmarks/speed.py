@@ -79,7 +79,7 @@ def flag():
             used[checked].append(cpu_seconds() - start)
 
         seconds(lambda: export(model, args, False))  # noqa: B023
-        plain, checked = medians(lambda: measured(False), lambda: measured(True))
+        plain, checked = medians(lambda: measured(False), lambda: measured(True), repeats=5)
         ratios.append(checked / plain)
         cpu = [statistics.median(used[checked]) for checked in (False, True)]
         print(

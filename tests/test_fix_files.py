@@ -134,6 +134,14 @@ def test_what_cannot_be_mended_is_not_written():
     assert not Path("fixed.onnx").exists()
 
 
+@slow
+def test_a_file_is_mended_whose_input_the_reference_does_not_use():
+    args = (randn(3, 4), randn(3, 4) + 2)
+    source = traced(Function(lambda x, y: x.sin() * y), args, opset_version=17)
+    report = opcheck.fix(Function(lambda x, y: x.sin()), args, "fixed.onnx", source=source)
+    assert report.ok and len(onnx.load("fixed.onnx").graph.input) == 2
+
+
 def test_the_reference_file_is_never_the_destination():
     right = traced(Net(), IMAGE)
     with pytest.raises(opcheck.InputError, match="overwrite the input"):

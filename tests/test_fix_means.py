@@ -37,7 +37,7 @@ def stock(target, translation):
         registry.functions[target.name()] = [OnnxDecompMeta(translation, target, None)]
         return registry
 
-    return mock.patch.object(ONNXRegistry, "from_torchlib", planted)
+    return mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(planted))
 
 
 def test_data_movement_becomes_a_gather_that_leaves_the_batch_dynamic():

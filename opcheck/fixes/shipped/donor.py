@@ -55,8 +55,7 @@ def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> D
     example = [reference.example[at] for at in positions]
     for path in _exports(comparison, folder):
         try:
-            file = OnnxFile(path)
-            # The TorchScript exporter drops the inputs that it does not use.
+            file = _with_inputs_of(comparison.file, path)
             used = [comparison.pairing.inputs[value.name] for value in file.inputs]
             given = [example[positions.index(at)] for at in used]
             donor = Donor(sides.onnx_reference(file, given), used)
@@ -129,6 +128,18 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
             debug.note_error("while exporting a donor", error)
         else:
             yield path
+
+
+def _with_inputs_of(file: OnnxFile, path: Path) -> OnnxFile:
+    """The TorchScript exporter drops the inputs that it does not use."""
+    donor = OnnxFile(path)
+    kept = {value.name for value in donor.inputs}
+    if dropped := [value for value in file.inputs if value.name not in kept]:
+        model = onnx.load(path, load_external_data=False)
+        model.graph.input.extend(dropped)
+        onnx.save(model, path)
+        return OnnxFile(path)
+    return donor
 
 
 def _is_right(donor: Donor, comparison: Comparison, case: Case) -> bool:
