@@ -216,6 +216,7 @@ def test_nothing_checked_is_not_success():
     assert [result.reason for result in report.results] == ["random", "random"]
 
 
+@pytest.mark.slow
 def test_min_coverage():
     def partly_random(x):
         return x.sin(), torch.rand_like(x)

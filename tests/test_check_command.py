@@ -51,6 +51,7 @@ def builders(in_empty_folder):
     Path("builders.py").write_text(BUILDERS)
 
 
+@pytest.mark.slow
 def test_identical_findings_are_one_entry_with_their_line():
     finished = command("check", "builders.py:planted", "--no-reproductions")
 

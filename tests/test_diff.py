@@ -70,6 +70,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_another_folder_moved_lines_and_other_error_sizes_change_nothing(tmp_path, monkeypatch):
     layouts = {
         "here": {"above": "", "first": "pass", "scale": 2, "size": 1},

@@ -339,6 +339,7 @@ def branch(x):
     return F.gelu(x - 1)
 
 
+@pytest.mark.slow
 def test_a_fault_is_placed_inside_helpers_and_the_file_stays_as_it_was():
     def helpers(x):
         return activate(x - 3)

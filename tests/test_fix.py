@@ -95,6 +95,7 @@ def test_a_right_model_comes_out_as_a_plain_export():
     assert onnx.load("fixed.onnx") == onnx.load("plain.onnx")
 
 
+@slow
 def test_faults_that_hide_behind_each_other_are_all_mended_and_right_nodes_left_alone():
     def model(x):
         sums = functional.avg_pool2d(x, 2, divisor_override=1)
@@ -128,6 +129,7 @@ def test_what_cannot_be_mended_is_reported_and_costs_no_file():
     assert_right(lambda x: functional.gelu(x) ** 2, randn(6), file="fixed.partial.onnx")
 
 
+@slow
 def test_the_search_ends_at_its_time_limit_and_writes_nothing():
     report = fix(Mlp(), randn(2, 8), table=WRONG_GELU, fix_timeout=1e-9)
     assert report.status == 1 and report.runs[0].mending.timed_out
@@ -172,6 +174,7 @@ def test_a_failed_move_puts_the_old_data_back():
     assert free_name(Path("m.onnx")) == Path("m.partial.onnx")
 
 
+@slow
 def test_a_failed_check_ends_with_a_command_that_mends_it():
     checked = command("check", EXAMPLE, "--seed", 3, "--no-reproductions")
     assert checked.returncode == 1

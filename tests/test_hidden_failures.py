@@ -104,6 +104,7 @@ class TwoFaced(torch.nn.Module):
         return y if y.sum() > 0 else -y
 
 
+@pytest.mark.slow
 def test_a_failed_capture_of_a_trainable_model_gets_a_reproduction():
     report = check(TwoFaced(), randn(2, 4), reproductions=True)
 

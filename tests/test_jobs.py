@@ -114,6 +114,7 @@ def test_a_killed_run_resumes(ending):
     assert (resumed, resumed.attachments) == (afresh, afresh.attachments)
 
 
+@pytest.mark.slow
 def test_resuming_repeats_what_changed_or_failed():
     source = Path("model.py").absolute()
     source.write_text("old")
@@ -129,6 +130,7 @@ def test_resuming_repeats_what_changed_or_failed():
     assert [len(starts(each.name)) for each in jobs] == [1, 2, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_merged_shards_equal_one_run():
     blank = (logs.sweep(),)
     jobs = [job("z"), job("sin", "sweep"), job("a"), job("cos", "sweep")]
@@ -189,6 +191,7 @@ def test_a_scheduler_that_is_not_there_is_bad_input():
                 run([job("a")], scheduler=address)
 
 
+@pytest.mark.slow
 def test_dask_survives_the_loss_of_a_worker():
     distributed = pytest.importorskip("distributed")
     with contextlib.ExitStack() as stack:

@@ -39,6 +39,7 @@ def test_float64_is_held_to_float64():
     assert fails(check(torch.neg, x, table=through_float32))
 
 
+@pytest.mark.slow
 def test_float32_precision_in_a_float64_node_counts_only_if_it_reaches_an_output():
     through_float32 = {aten.neg.default: lambda x: op.CastLike(op.Neg(op.Cast(x, to=1)), x)}
     x = torch.tensor([1_700_000_001.0, 0.1], dtype=torch.float64)
@@ -50,6 +51,7 @@ def test_float32_precision_in_a_float64_node_counts_only_if_it_reaches_an_output
     assert [(result.node, result.level) for result in fails(magnified)] == [("neg", "error")]
 
 
+@pytest.mark.slow
 def test_a_small_fault_in_half_precision_is_found_in_float32():
     (result,) = fails(check(torch.sin, randn(64).half(), table=scaled_sin(1.001)))
 

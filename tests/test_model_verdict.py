@@ -211,6 +211,7 @@ def test_training_mode_is_named_first_and_no_translation_is_blamed():
     assert "model.eval()" in report.runs[0].whole_model.message
 
 
+@slow
 def test_an_optimizers_fault_shows_behind_a_failing_node():
     def guarded_log(x):
         return (x.sin().relu() + 1e-9).log()

@@ -163,6 +163,7 @@ def test_without_fork_a_helper_process_gives_the_same_results(monkeypatch):
     assert len(fails(forked)) == 2
 
 
+@pytest.mark.slow
 def test_a_model_that_no_helper_can_get_is_checked_on_its_own_inputs_and_says_so(monkeypatch):
     monkeypatch.delattr(os, "fork")
     model = Function(lambda x: torch.nn.functional.gelu(x))

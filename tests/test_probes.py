@@ -118,6 +118,7 @@ def branches_on_size(x):
     return x.sin() if x.shape[0] > 2 else x.cos()
 
 
+@pytest.mark.slow
 def test_a_branch_on_size_is_found_and_the_size_named():
     report = check(branches_on_size, randn(5, 2), export=dynamic({0: Dim.DYNAMIC}))
 
@@ -143,6 +144,7 @@ def test_sizes_outside_the_declared_bounds_are_not_tried():
     assert report.runs[0].whole_model.compared_on == ("example", "shapes")
 
 
+@pytest.mark.slow
 def test_a_declared_dimension_that_torch_fixed_is_found():
     def fixes_length(x):
         return sum(x[i] for i in range(x.shape[0]))
@@ -197,6 +199,7 @@ def test_dynamic_axes_and_integer_inputs():
         assert "shapes" in report.runs[0].whole_model.compared_on
 
 
+@pytest.mark.slow
 def test_edge_findings_are_warnings_that_name_their_class():
     drops_nan = {aten.relu.default: lambda x: op.Where(op.Greater(x, 0.0), x, 0.0)}
 
@@ -208,6 +211,7 @@ def test_edge_findings_are_warnings_that_name_their_class():
     assert (lenient.status, strict.status) == (0, 1)
 
 
+@pytest.mark.slow
 def test_edge_values_that_kill_eager_pytorch_do_not_kill_the_check():
     def truncates(x, y):
         return torch.div(x, y, rounding_mode="trunc")

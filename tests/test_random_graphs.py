@@ -56,6 +56,7 @@ def checked(graph, tanh_after=None, table=None):
     return report
 
 
+@pytest.mark.slow
 @quick
 @given(graphs)
 def test_a_right_translation_never_fails(graph):

@@ -82,6 +82,7 @@ def test_a_runtime_fault_counts_unless_the_node_was_folded_away(fill, optimize, 
     assert "float32[1] instead of float32[]" in result.message
 
 
+@pytest.mark.slow
 def test_a_fault_on_negative_indices_counts_only_where_the_model_can_make_them():
     """OpenVINO's PyTorch front end misreads a negative index beside another index."""
 
@@ -97,6 +98,7 @@ def test_a_fault_on_negative_indices_counts_only_where_the_model_can_make_them()
     ]
 
 
+@pytest.mark.slow
 def test_the_fx_route_takes_memory_formats_layouts_dtypes_and_devices():
     def rearrange(x):
         ones = torch.ones(2, dtype=torch.float16, layout=torch.strided, device="cpu")
@@ -124,6 +126,7 @@ def test_a_node_that_fails_only_when_cut_out_of_its_graph_is_no_finding(function
     assert {result.reason for result in report.results if result.reason} == {"needs-its-graph"}
 
 
+@pytest.mark.slow
 def test_the_fx_route_needs_no_onnx_translation_and_names_what_openvino_lacks():
     report = check(lambda x: (x.cumsum(0), x.digamma()), randn(3).abs(), runtime="openvino-fx")
 
@@ -203,6 +206,7 @@ def run_blob_in_a_fresh_process(path, *inputs):
     return torch.from_numpy(np.load("actual.npy"))
 
 
+@pytest.mark.slow
 def test_a_blob_loaded_in_a_fresh_process_matches_eager():
     model = Mlp().eval()
     program = torch.export.export(
@@ -226,6 +230,7 @@ def test_a_wrong_blob_is_withheld_and_the_node_checks_say_where():
     assert raised.value.diagnostics.status == 1
 
 
+@pytest.mark.slow
 def test_the_compile_command():
     Path("models.py").write_text(MODELS)
 
@@ -235,6 +240,7 @@ def test_the_compile_command():
     assert run_blob_in_a_fresh_process("net.blob", randn(1, 2, 5, 5)).shape == (1, 2, 3, 3)
 
 
+@pytest.mark.slow
 def test_the_runtime_in_the_manual_can_be_installed_and_used(monkeypatch):
     manual = (PROJECT / "docs" / "runtimes.md").read_text(encoding="utf-8")
     section = manual[manual.index("## Adding a runtime") :]

@@ -66,6 +66,7 @@ def test_a_narrow_float_loosens_only_the_outputs_that_are_computed_in_it():
     assert fails(report, "model")[0].mismatch.output == 1
 
 
+@pytest.mark.slow
 def test_a_branch_far_above_the_example_size_is_found():
     report = check(lambda x: x.sin() if len(x) <= 5000 else x.cos(), randn(4), export=DYNAMIC)
 

@@ -65,6 +65,7 @@ def test_a_branch_on_a_size_is_named_with_its_pattern(width):
     assert finding.suspect_locations[0].code == "if x.shape[1] % 2:"
 
 
+@pytest.mark.slow
 def test_a_size_far_from_the_example_is_tried_where_the_export_assumed_otherwise():
     def doubled_in_blocks(x):
         blocks = F.avg_pool1d(x, 32)
@@ -119,6 +120,7 @@ def prefill_differs(past):
     return torch.cat([past, torch.ones(1, 3)]) * scale
 
 
+@pytest.mark.slow
 def test_a_declared_bound_of_0_is_tried_by_default():
     (finding,) = findings_for(prefill_differs, randn(4, 3), {0: Dim("past", min=0, max=9)})
 
@@ -224,6 +226,7 @@ def in_tiles(x):
     return x.unflatten(1, (-1, 16)).sum(2)
 
 
+@pytest.mark.slow
 def test_a_dimension_that_takes_only_multiples_is_tried_at_a_larger_one():
     def first_tile_only(x, dim, keepdim=False, dtype=None):
         return op.ReduceSum(op.Slice(x, [0], [1], [1]), dim, keepdims=0)

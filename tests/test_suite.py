@@ -50,6 +50,7 @@ def jobs_of(text, **how):
     return read_jobs(Path("suite.toml"), Options(seed=7), lambda options, runtimes: [options])
 
 
+@pytest.mark.slow
 def test_a_suite_in_shards_with_broken_models():
     Path("ci").mkdir()
     Path("ci/models.py").write_text(MODELS)

@@ -63,6 +63,7 @@ def test_a_kernels_absolute_error_on_tiny_outputs_is_no_error():
     assert report.runs[0].coverage == 1
 
 
+@pytest.mark.slow
 def test_a_random_output_does_not_hide_a_fault_in_another():
     report = check(lambda x: (torch.rand_like(x), x.sin()), randn(4), table=WRONG_SIN)
 
@@ -133,6 +134,7 @@ def scanned(x):
     return scan(lambda carry, row: (carry + row, (carry * row).sin()), torch.ones(2), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "culprit"),
     [

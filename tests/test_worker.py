@@ -70,6 +70,7 @@ def test_a_crash_is_that_nodes_fail_and_the_run_goes_on():
     assert [result.rule_id for result in report.runs[0].nodes] == ["OPC1007", "OPC0001"]
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_the_middle_of_a_node_blames_nobody():
     def slow_sin(x):
         square = op.Expand(op.ReduceSum(op.Mul(x, 0.0)), [2500, 2500])
@@ -161,6 +162,7 @@ def test_a_full_disk_is_opchecks_own_error_and_the_export_survives():
     assert [path.read_text() for path in Path("reports").iterdir()] == ["the earlier log"]
 
 
+@pytest.mark.slow
 def test_two_runs_writing_to_one_folder_never_leave_a_broken_log():
     reports = [check(Mlp(layers), randn(2, 8), table=WRONG_GELU) for layers in (1, 9)]
 
@@ -182,6 +184,7 @@ def test_a_tensor_over_the_memory_limit_is_a_quick_bypass_that_names_the_limit()
     assert "memory_limit_gb is 4" in report.results[0].message
 
 
+@pytest.mark.slow
 def test_paths_with_spaces_and_other_scripts(temporary_folder, monkeypatch):
     folder = Path("mein Modell 模型 #1")
     (folder / "tmp ü").mkdir(parents=True)
