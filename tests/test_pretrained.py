@@ -96,3 +96,14 @@ def test_a_blob_in_a_fresh_process_matches_eager(name):
         expected = model(*args)
     actual = run_blob_in_a_fresh_process("model.blob", *args)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_minilm_in_int8_is_mended_to_20_db_at_under_45_percent_of_the_float_size():
+    from benchmarks import compare_speed
+
+    model, args, names = compare_speed.minilm()
+    shapes = (({0: "batch", 1: "length"},) * 3,)
+    wide = Path(compare_speed.export(model, args, dynamic_shapes=shapes, input_names=names))
+    report = opcheck.fix(model, args, "fixed.onnx", source=compare_speed.int8(wide))
+    assert report.ok and report.runs[0].precision.outputs[0].snr_db >= 20
+    assert Path("fixed.onnx").stat().st_size < 0.45 * wide.stat().st_size

@@ -2,10 +2,13 @@
 
 import bisect
 import functools
+import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from opcheck.checks.file.comparison import Judged
+from opcheck.checks.file.diagnosis import lowest_grade
 from opcheck.checks.file.loudness import Ratio
 from opcheck.checks.file.ranking import Layer
 
@@ -34,9 +37,9 @@ def fewest_layers(
         for each in tried(count):
             is_real = each.case.probe in ("example", "user")
             least = aim if is_real else aim - _MADE_UP_ALLOWANCE_DB
-            grade = (
-                clarity(each.ratios) if strictly else min(r.grade for r in each.ratios or [_CLEAR])
-            )
+            # Made-up inputs can leave a channel nearly silent. The level says if that counts.
+            ratios = [r if is_real else replace(r, channel_db=math.inf) for r in each.ratios]
+            grade = clarity(ratios) if strictly else lowest_grade(ratios)
             if each.level != "none" or grade < least:
                 return False
         return True
@@ -48,9 +51,6 @@ def fewest_layers(
     if count < most and not reaches(count, strictly=True) and reaches(most, strictly=True):
         count = _first(count + 1, most, lambda count: reaches(count, strictly=True))
     return ordered[:count]
-
-
-_CLEAR = Ratio("", float("inf"))
 
 
 def _first(least: int, most: int, holds: Callable[[int], bool]) -> int:
