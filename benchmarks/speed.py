@@ -1,6 +1,6 @@
 """What the checks cost. Every figure is a median, and every ratio is from one process.
 
-Arguments choose parts: flag, nodes, fresh, scaling, help, sweep. By default all run.
+Arguments choose parts: flag, nodes, peer, fresh, scaling, help, sweep. By default all run.
 """
 
 import contextlib
@@ -115,11 +115,16 @@ def nodes_of(name):
     with quiet(), torch.no_grad():
         ours = statistics.median(walk() for _ in range(2 * REPEATS - 1))
         floor = sum(medians(lambda: model(*args), lambda: session.run(None, feeds), repeats=7))
-    peer = seconds(lambda: verify_onnx_program(program, args, compare_intermediates=True))
-    print(
-        f"nodes {name}: {ours:.2f} s; verify_onnx_program {peer:.0f} s (one run),"
-        f" {peer / ours:.0f} times as long; floor {floor:.2f} s, ratio {ours / floor:.1f}"
-    )
+    print(f"nodes {name}: {ours:.2f} s; floor {floor:.2f} s, ratio {ours / floor:.1f}")
+
+
+def peer():
+    """It takes minutes, so it is timed once."""
+    model, args = build("resnet50")
+    with quiet():
+        program = torch.onnx.export(model, args)
+    taken = seconds(lambda: verify_onnx_program(program, args, compare_intermediates=True))
+    print(f"peer resnet50: verify_onnx_program {taken:.0f} s")
 
 
 def fresh_process(name, checked):
@@ -186,6 +191,7 @@ def sweep():
 PARTS = {
     "flag": flag,
     "nodes": nodes,
+    "peer": peer,
     "fresh": fresh,
     "scaling": scaling,
     "help": help_time,
