@@ -1,6 +1,7 @@
 """Small models, planted faults and shortcuts that many tests share."""
 
 import contextlib
+import inspect
 import io
 import signal
 import subprocess
@@ -50,6 +51,18 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
 
 
+def named_as_in_aten(table):
+    """Up to 2.10, torch passes over a translation whose parameters are not named like the op's."""
+    for target, entry in table.items() if table and torch.__version__ < "2.11" else ():
+        for function in filter(inspect.isfunction, entry if isinstance(entry, list) else [entry]):
+            own = inspect.signature(function).parameters.values()
+            names = [each.name for each in target._schema.arguments]
+            renamed = [each.replace(name=name) for each, name in zip(own, names, strict=False)]
+            if all(each.kind is each.POSITIONAL_OR_KEYWORD for each in own):
+                function.__signature__ = inspect.Signature(renamed)
+    return table
+
+
 def check(model, *args, table=None, export=None, **options):
     """``opcheck.check`` on a module or a function. Reproductions are slow, so they are opt-in."""
     module = model.eval() if isinstance(model, torch.nn.Module) else Function(model).eval()
@@ -57,7 +70,7 @@ def check(model, *args, table=None, export=None, **options):
         module,
         args,
         options=opcheck.Options(**{"reproductions": False, **options}),
-        custom_translation_table=table,
+        custom_translation_table=named_as_in_aten(table),
         **(export or {}),
     )
     assert not report.runs[0].errors

@@ -110,7 +110,9 @@ def test_wrong_indices_among_ties_are_still_found():
 
 
 def test_random_ops_are_checked_for_shape_then_bypassed():
-    wrong_shape = {aten.rand_like.default: lambda x, **_: op.RandomUniform(shape=[2])}
+    wrong_shape = {
+        aten.rand_like.default: lambda self, pin_memory=False: op.RandomUniform(shape=[2])
+    }
 
     assert fails(check(torch.rand_like, randn(3), table=wrong_shape))[0].rule_id == "OPC1002"
 

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.skipif(
 
 
 def test_a_list_of_translations_is_used_in_the_exporters_order():
-    def wrong(x):
-        return op.Neg(x)
+    def wrong(self):
+        return op.Neg(self)
 
-    def right(x):
-        return op.Abs(x)
+    def right(self):
+        return op.Abs(self)
 
     report = check(
         torch.abs, randn(8), table={aten.abs.default: [wrong, right]}, reproductions=True

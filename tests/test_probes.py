@@ -95,7 +95,7 @@ def test_a_custom_op_is_checked_within_the_users_domain(offset, verdict):
 
 
 def test_made_up_inputs_find_what_the_example_hides():
-    no_ceiling = {aten.hardtanh.default: lambda x, *bounds: op.Relu(x)}
+    no_ceiling = {aten.hardtanh.default: lambda x, low, high: op.Relu(x)}
     (result,) = fails(check(lambda x: functional.hardtanh(x, 0, 6), randn(99), table=no_ceiling))
 
     assert (result.probe, result.level) == ("materialized", "error")

@@ -11,7 +11,7 @@ from opcheck.judge.outcome import Differs
 from opcheck.routes.candidates import Host
 from tests.support import Function, aten, check, fails, randn
 
-WRONG_SIN = {aten.sin.default: lambda x: op.Cos(x)}
+WRONG_SIN = {aten.sin.default: lambda self: op.Cos(self)}
 DYNAMIC = {"dynamic_shapes": (({0: torch.export.Dim.DYNAMIC},),)}
 
 

@@ -146,7 +146,8 @@ class _Passage(torch.overrides.TorchFunctionMode):
     def with_real_values(self, model: torch.nn.Module) -> Iterator[None]:
         def on_assumption(shapes: Any, unknown: Any, value: Any) -> None:
             origins = [self._origins[s] for s in unknown.free_symbols if s in self._origins]
-            is_condition = value in (sympy.true, sympy.false)
+            # torch 2.9 reads a boolean tensor as a number.
+            is_condition = value in (sympy.true, sympy.false) or self._running == "__bool__"
             if not self._is_real:
                 stack = source.live_stack()
                 obstacle = Obstacle(stack, self._running, None, is_condition, tuple(origins))
