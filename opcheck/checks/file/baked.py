@@ -146,7 +146,8 @@ def _traced_escapes(
     with warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("always", torch.jit.TracerWarning)
         warnings.showwarning = lambda *_, **__: warned.add(source.running_location(sys._getframe()))
-        torch.jit.trace(run, tuple(tensors.tensors_in(list(inputs))), check_trace=False)
+        # torch 2.16 keeps the tracer for its exporter, but under no public name.
+        torch.jit._trace.trace(run, tuple(tensors.tensors_in(list(inputs))), check_trace=False)
     return warned, watching.escapes, watching.thresholds
 
 
