@@ -73,7 +73,7 @@ def check(model, *args, table=None, export=None, **options):
         custom_translation_table=named_as_in_aten(table),
         **(export or {}),
     )
-    assert not report.runs[0].errors
+    assert not report.runs[0].errors, report.runs[0].errors
     return report
 
 

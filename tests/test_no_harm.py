@@ -180,3 +180,24 @@ def test_a_check_does_not_share_the_lock_of_the_users_progress_bars():
     with tqdm.tqdm.get_lock():
         taken = isolated(lambda: tqdm.tqdm.get_lock().acquire() is not False, seconds=20)
     assert taken
+
+
+GARBAGE_AT_THE_FORK = """
+import gc, os, tempfile
+from opcheck.isolation.forking import isolated
+
+os.register_at_fork(after_in_child=lambda: [[] for _ in range(2000)])  # Starts a collection.
+gc.collect()
+cycle = [tempfile.TemporaryDirectory(dir=".")]
+cycle.append(cycle)
+folder = cycle[0].name
+del cycle
+assert isolated(gc.isenabled) and gc.isenabled()
+assert os.path.isdir(folder)
+"""
+
+
+def test_a_child_never_collects_the_users_garbage():
+    """It would remove their temporary files, or wait for the threads of their runtime session."""
+    ran = python("-c", GARBAGE_AT_THE_FORK)
+    assert ran.returncode == 0, ran.stderr

@@ -53,7 +53,7 @@ class Fork:
         modes, python_random = Modes.current(), random.getstate()
         with _forking:
             ours, theirs = Pipe()
-            self._pid = os.fork()
+            self._pid = _fork_and_freeze()
             if self._pid:
                 theirs.close()
         if self._pid:
@@ -125,11 +125,25 @@ def silence() -> None:
     warnings.simplefilter("ignore")
 
 
+def _fork_and_freeze() -> int:
+    """The child must not collect the parent's garbage, not even in the handlers of the fork.
+
+    That would remove its temporary folders, and wait for threads that the child does not have.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        if not (pid := os.fork()):
+            gc.freeze()
+        return pid
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _cut_loose() -> None:
     import resource
 
-    # Collecting the parent's garbage would flush its files and remove its temporary folders.
-    gc.freeze()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent.

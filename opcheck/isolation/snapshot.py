@@ -69,7 +69,10 @@ def _serve(prepare: Callable[[], tuple[Any, Iterable[Request]]], link: Link) -> 
         with contextlib.suppress(Exception):  # Whoever asks for it meets that again.
             ready[request] = answer(request)
     while True:
-        request, limits = link.receive()
+        try:
+            request, limits = link.receive()
+        except EOFError:  # The check is over.
+            return
         is_key = all(isinstance(part, int) for part in request[1:])
         found = ready.pop(request, None) if is_key else None
         link.serve(lambda _: found or answer(request, limits))  # noqa: B023
