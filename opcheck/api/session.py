@@ -16,7 +16,7 @@ from opcheck.config.options import Options
 from opcheck.exporter.step_hook import Graphs, graphs_of_export
 from opcheck.fx import tensors
 from opcheck.isolation import apart, helper
-from opcheck.isolation.forking import Fork
+from opcheck.isolation.forking import Fork, thread_count
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Snapshot
 from opcheck.report import Report, joined
@@ -181,13 +181,13 @@ def _start_workers(
 ) -> list[list[Worker]]:
     weights = list(target.model.parameters()) if hasattr(target.model, "parameters") else []
     size = tensors.byte_size(weights) if tensors.has_data(weights) else 0
+    # The nodes' worker leaves a core to the export, and after it to the whole model's worker.
+    threads = [max(1, thread_count() - 1), 0] if size >= _LEAST_BYTES_FOR_OWN_WORKER else [0]
     started = []
     for options in each_runtime:
         registry.require_known(options.runtime)
-        settings, count = options.runtime_settings, 1 + (size >= _LEAST_BYTES_FOR_OWN_WORKER)
-        started.append(
-            [stack.enter_context(Worker(options.runtime, settings)) for _ in range(count)]
-        )
+        settings = options.runtime_settings
+        started.append([stack.enter_context(Worker(options.runtime, settings, n)) for n in threads])
         if settings or options.runtime != Options.runtime:
             started[-1][0].describe()
     return started

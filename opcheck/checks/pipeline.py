@@ -34,6 +34,9 @@ from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.progress import OnProgress, no_progress
 
+# The outputs of each such run stay in memory until the nodes are done.
+_MOST_AHEAD = 2
+
 
 @dataclass
 class Checked:
@@ -161,6 +164,10 @@ class _Pipeline:
         """All cases for the whole model, and the other and empty sizes that it accepts."""
         maker = Cases(oracle, self._program, self._axes, self._record.options)
         chosen = [*([maker.example()] if "example" in self._probes else []), *maker.user()]
+        others: list[Case] = []
+        if self._made_up_inputs and "example" in self._probes:
+            others = [*maker.repeats_apart(), *maker.other_values()]
+        self._route.expect([case.inputs for case in (*chosen[:_MOST_AHEAD], *others)])
         done, total = itertools.count(1), len(chosen) * len(self._program.sites)
         for case in chosen:
             walk(
@@ -174,7 +181,6 @@ class _Pipeline:
             return chosen, [[], []]
 
         self._progress("Running the model on other inputs", 0, None)
-        others = [*maker.repeats_apart(), *maker.other_values()] * ("example" in self._probes)
         resized = maker.resized("shapes", self._axes.other_sizes() * ("shapes" in self._probes))
         emptied = maker.resized("edge", self._axes.empty_sizes() * ("edge" in self._probes))
         bounds: list[Case] = []

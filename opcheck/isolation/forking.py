@@ -38,6 +38,11 @@ def can_fork() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork") and not os.environ.get(NO_FORK)
 
 
+def thread_count() -> int:
+    """As many as the user lets torch have."""
+    return _torch_threads or torch.get_num_threads()
+
+
 class Fork:
     """Runs ``work(link)`` in a child, which ends with the block or with this process.
 
@@ -161,7 +166,7 @@ def _cut_loose() -> None:
 
 def _run(work: Callable[[], None], modes: Modes, same_thread: bool, spare_core: bool) -> None:
     global _torch_threads
-    threads, _torch_threads = _torch_threads or torch.get_num_threads(), 0
+    threads, _torch_threads = thread_count(), 0
     if same_thread:
         _torch_threads = threads
         torch.set_num_threads(1)

@@ -21,6 +21,7 @@ from opcheck.judge.compare import (
 )
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.scale import least_mean, local_scale
+from opcheck.judge.shortcuts import within_share_of_each
 from opcheck.results import rules
 
 Noise = Callable[[], Iterable[Sequence[Any]]]
@@ -89,9 +90,11 @@ class OutputJudge:
             return MATCH
         if not expected.is_floating_point():
             return self._compare_whole_numbers(index, actual, expected)
+        relative = relative_allowance(expected.dtype)
+        if within_share_of_each(actual, expected, relative):
+            return MATCH
         error = distance(actual, expected)
         sizes, scale = local_scale(expected)
-        relative = relative_allowance(expected.dtype)
         # Below the smallest normal number, floats have no relative precision to ask for.
         unit = (sizes + scale).clamp_(min=torch.finfo(expected.dtype).tiny / relative)
         if not (error > relative * unit).any():

@@ -24,6 +24,7 @@ from opcheck.judge.compare import (
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.rounding import graph_noise
+from opcheck.judge.shortcuts import within_share_of_rms
 from opcheck.judge.ties import settle_ties
 from opcheck.results import rules
 
@@ -99,7 +100,8 @@ def _judge_values(
         return float64.in_double(call, values, nudge)
 
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        if torch.equal(got, want):
+        is_near = tolerance is None and within_share_of_rms(got, want, _near(torch.float32))
+        if is_near or torch.equal(got, want):
             continue
         if not want.is_floating_point():
             difference = wrong_values(index, got, want, distance(got, want), 0.0, "exact match")
@@ -111,6 +113,15 @@ def _judge_values(
         if isinstance(difference, Differs):
             return difference
     return MATCH
+
+
+def _near(dtype: torch.dtype) -> float:
+    """Nearer to eager than this share of the scale, an output needs no referee.
+
+    To fail, the runtime's error must pass both the floor and four times eager's, so it must be
+    more than three quarters of the floor away from eager.
+    """
+    return torch.finfo(dtype).eps * _FLOOR_UNITS[dtype.itemsize] * (1 - 1 / _TIMES_EAGER)
 
 
 def _judge_floats(
@@ -125,9 +136,7 @@ def _judge_floats(
     gap = distance(actual, eager)
     sizes, rms = magnitudes(eager, eager.dtype)
 
-    # To fail, the runtime's error must pass both the floor and four times eager's, so it must be
-    # more than three quarters of the floor away from eager. Nearer than that needs no referee.
-    near = limits.eps * floor * (1 - 1 / _TIMES_EAGER)
+    near = _near(eager.dtype)
     if largest(gap) <= near * rms or not (gap > near * (sizes + rms)).any():
         return MATCH
     rtol, atol = _CLOSE.get(eager.dtype, (0.0, 0.0))

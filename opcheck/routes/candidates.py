@@ -96,17 +96,12 @@ class Host:
         fx_packing.pack_program(self.program, outputs, path := self.new_path(".pt"), static=static)
         return FxCandidate(self, path)
 
-    def preload(self, path: Path) -> None:
-        # The run that follows meets any failure again, and reports it.
-        with contextlib.suppress(RuntimeFailure):
-            self.worker.run(str(path), None, timeout=self.timeout, optimization="default")
-
     def run(self, path: Path, feeds: dict[str, Any], **how: Any) -> list[torch.Tensor] | Differs:
         try:
             outputs = self.worker.run(str(path), feeds, timeout=self.timeout, **how)
         except RuntimeFailure as failure:
             return as_difference(failure)
-        return [tensors.from_array(output).clone() for output in outputs]
+        return [tensors.from_array(output.copy()) for output in outputs]
 
 
 @dataclass(frozen=True)
@@ -122,7 +117,20 @@ class OnnxCandidate:
     given: Mapping[str, Any] = field(default_factory=dict)
     """Feeds for inputs that stand in for nodes."""
 
+    _ahead: list[tuple[Sequence[Any], Any]] = field(default_factory=list, init=False, compare=False)
+
+    def run_ahead(self, input_sets: Sequence[Sequence[Any]]) -> None:
+        """Each answer is kept for the next ``run`` on that very set."""
+        for inputs in input_sets:
+            self._ahead.append((inputs, outputs := self.run(inputs)))
+            if isinstance(outputs, Differs):
+                return
+
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs:
+        for position, (known, _) in enumerate(self._ahead):
+            if known is inputs:
+                outputs: list[torch.Tensor] | Differs = self._ahead.pop(position)[1]
+                return outputs
         feeds = feeds_for(self.model, self.host.program.onnx_inputs(inputs)) | dict(self.given)
         how = {"optimization": self.optimization, "runtime": self.runtime}
         return self.host.run(self.path, feeds, **how)

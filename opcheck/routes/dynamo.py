@@ -1,6 +1,6 @@
 """The route of ``torch.onnx.export``: decompose, translate to ONNX, convert, optimize."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -45,11 +45,16 @@ class DynamoRoute(OnnxLowering):
     host: Host
     capture: Callable[[], Any]
     shipment: Callable[[], OnnxCandidate | ExportFailure]
+    on_expected: Callable[[Sequence[Sequence[Any]]], None] | None = None
     given: Mapping[Node, Any] | None = None
 
     @property
     def program(self) -> Program:
         return self.host.program
+
+    def expect(self, input_sets: Sequence[Sequence[Any]]) -> None:
+        if self.on_expected:
+            self.on_expected(input_sets)
 
     def shipped(self) -> OnnxCandidate | ExportFailure:
         return self._shipped

@@ -1,6 +1,6 @@
 """The route that has no ONNX: a plain aten graph, through OpenVINO's PyTorch front end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,9 @@ class FxRoute(FxLowering):
     @property
     def program(self) -> Program:
         return self.host.program
+
+    def expect(self, input_sets: Sequence[Sequence[Any]]) -> None:
+        """The model shares its worker with the nodes, so it cannot start early."""
 
     def shipped(self) -> FxCandidate:
         return self._packed

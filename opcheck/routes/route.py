@@ -1,6 +1,6 @@
 """What the checks ask of a way from a model to a runtime."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -58,6 +58,9 @@ class Route(Lowering, Protocol):
     @property
     def capture(self) -> Callable[[], Any]:
         """Gives the graph as it was before decomposition."""
+
+    def expect(self, input_sets: Sequence[Sequence[Any]]) -> None:
+        """A hint: the shipped model will be run on these first."""
 
     def shipped(self) -> Candidate | ExportFailure:
         """What the user gets. This may wait for the export to end."""

@@ -13,6 +13,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from onnxruntime.datasets import get_example
 
 from opcheck.runtimes.protocol import (
+    THREADS,
     Array,
     Description,
     MissingKernelError,
@@ -132,6 +133,7 @@ class OnnxRuntime:
         # Hundreds of sessions stay loaded: they must not keep memory or spin on a core.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = int(os.environ.get(THREADS, 0))
         if self._library:
             options.register_custom_ops_library(self._library)
         return options

@@ -13,6 +13,9 @@ Session = Callable[[Mapping[str, Array]], Sequence[Array]]
 Optimization = Literal["none", "basic", "default"]
 FailureKind = Literal["error", "missing-kernel", "untranslatable", "crash", "timeout"]
 
+THREADS = "OPCHECK_WORKER_THREADS"
+"""A worker's environment variable: how many threads to use, or 0 for the runtime's default."""
+
 
 class Runtime(Protocol):
     """Lives in the worker process, so it may crash or hang."""

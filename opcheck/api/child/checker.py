@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,10 +27,11 @@ from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Copies, Pristine, Request
 from opcheck.report import Report, joined
 from opcheck.repro.writer import add_reproductions
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host, OnnxCandidate
+from opcheck.routes.arrival import Arrival
+from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host
 from opcheck.routes.dynamo import DynamoRoute
 from opcheck.routes.openvino_fx import FxRoute
-from opcheck.routes.route import ExportFailure, Route
+from opcheck.routes.route import Route
 from opcheck.routes.shipment import Shipment
 from opcheck.routes.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
@@ -133,23 +132,8 @@ class Checker:
 
         graphs = self._graphs()
         host = Host(workers[-1], Program(graphs.decomposed), timeout)
-        arrival: Future[Shipment] = Future()
-
-        def receive() -> None:
-            """A worker of its own loads the model while the nodes are still being checked."""
-            shipment = self._shipment
-            with contextlib.suppress(Exception):
-                if len(workers) > 1 and isinstance(shipment, Path):
-                    host.preload(shipment)
-            arrival.set_result(shipment)
-
-        def shipped() -> OnnxCandidate | ExportFailure:
-            if isinstance(shipment := arrival.result(), Exception):
-                raise shipment
-            return host.load(shipment) if isinstance(shipment, Path) else shipment
-
-        threading.Thread(target=receive, name="opcheck-load", daemon=True).start()
-        return DynamoRoute(exporter, host, lambda: graphs.captured, shipped)
+        arrival = Arrival(host, lambda: self._shipment, has_own_worker=len(workers) > 1)
+        return DynamoRoute(exporter, host, lambda: graphs.captured, arrival.result, arrival.expect)
 
     def _graphs(self) -> Graphs:
         graphs, subject = self.graphs, self._subject

@@ -18,21 +18,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from opcheck.runtimes import registry as catalogue
-from opcheck.runtimes.protocol import Array, Description, Optimization, RuntimeFailure
+from opcheck.runtimes.protocol import THREADS, Array, Description, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.channel import Receiver, Sender
 from opcheck.support.processes import child_environment, out_of_reach_of_ctrl_c
 
 _START_SECONDS = 120.0
 _WATCH_INTERVAL_SECONDS = 0.1
+# For glibc: large buffers get huge pages, which saves page faults, and go back when freed.
+_ALLOCATION = ("hugetlb=1", f"mmap_threshold={4 << 20}", f"trim_threshold={16 << 20}")
+_TUNABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _ALLOCATION)}
 
 
 class Worker:
     """Starts at once, and again after a crash. A forked child may take it over."""
 
-    def __init__(self, runtime: str, options: Mapping[str, str]) -> None:
+    def __init__(self, runtime: str, options: Mapping[str, str], threads: int = 0) -> None:
         catalogue.require_known(runtime)
         self.runtime = runtime
         self._options = dict(options)
+        self._threads = threads
         self._scratch = tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
         """For temporary files. It goes with the worker, even if opcheck is killed."""
@@ -114,7 +118,7 @@ class Worker:
         if self._closed:
             raise RuntimeError("the worker is closed")
         self._description = None
-        self._process = process = _Process(self.folder)
+        self._process = process = _Process(self.folder, self._threads)
         process.send(("start", (self.runtime, self._options)))
         return process
 
@@ -125,7 +129,7 @@ class Worker:
 
 
 class _Process:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, threads: int) -> None:
         for name in ("requests", "replies"):
             (folder / name).touch()
         with (folder / "stderr").open("wb") as stderr:
@@ -134,7 +138,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=child_environment(),
+                env=_TUNABLES | child_environment() | {THREADS: str(threads)},
                 # Ctrl-C is for opcheck, which then ends the worker in order.
                 **out_of_reach_of_ctrl_c(),
             )
