@@ -84,9 +84,8 @@ def lose_a_slope(model):
 def halved(path, name="half.onnx", **settings):
     from onnxruntime.transformers import float16
 
-    onnx.save(
-        float16.convert_float_to_float16(onnx.load(path), keep_io_types=True, **settings), name
-    )
+    settings.setdefault("keep_io_types", True)
+    onnx.save(float16.convert_float_to_float16(onnx.load(path), **settings), name)
     return Path(name)
 
 

@@ -38,10 +38,8 @@ class Heavy(torch.nn.Module):
 
     def __init__(self, doubles_in_export):
         super().__init__()
-        self.linear, self.doubles_in_export = (
-            torch.nn.Linear(3000, 3000, bias=False),
-            doubles_in_export,
-        )
+        self.linear = torch.nn.Linear(3000, 3000, bias=False)
+        self.doubles_in_export = doubles_in_export
 
     def forward(self, x):
         y = torch.nn.functional.gelu(self.linear(x))

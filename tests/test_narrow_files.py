@@ -36,6 +36,16 @@ def test_an_overflow_that_the_cpu_hides_is_a_warning_at_its_line():
     assert report.runs[0].whole_model.verdict == "pass"
 
 
+def test_an_output_lost_to_an_overflow_gets_no_list_of_layers_that_would_not_help():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)).eval()
+    model[1].weight.data *= 1e4
+    report = compare(model, LARGE, files.halved(traced(model, LARGE), keep_io_types=False))
+
+    assert report.runs[0].precision.outputs[0].snr_db == "-inf"
+    assert [fail.rule_id for fail in fails(report)] == [rules.HALF_OVERFLOW.id]
+    assert str(report).count("node_block_list") == 1 and "costliest" not in str(report)
+
+
 @slow
 def test_an_overflow_is_looked_for_on_the_users_inputs_and_its_block_list_ends_it():
     small, path = (randn(4, 16),), traced(Squares(), LARGE)

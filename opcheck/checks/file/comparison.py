@@ -2,9 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from opcheck.checks.file.lineup import LineUp
 from opcheck.checks.file.matching import EXACT
 from opcheck.checks.file.reference import Reference
 from opcheck.checks.file.stepping import Stepper
+from opcheck.checks.file.trace import Trace
 from opcheck.checks.file.walk import Walk
 from opcheck.config.options import Options
 from opcheck.judge.compare import align
@@ -63,7 +65,10 @@ class Comparison:
         example: Case,
         options: Options,
         in_order: bool = False,
+        trace: Callable[[Sequence[Any]], Trace] | None = None,
     ) -> None:
+        """``trace`` stands in for the reference's own method."""
+        self._trace = trace or reference.trace
         self.reference, self.runner, self.example, self.options = (
             reference,
             runner,
@@ -144,7 +149,7 @@ class Comparison:
 
     def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
         inputs = judged.case.inputs
-        trace, feeds = self.reference.trace(inputs), self.pairing.feeds(inputs)
+        trace, feeds = self._trace(inputs), self.pairing.feeds(inputs)
         outputs = self.pairing.outputs.items()
         lineup = LineUp(
             Stepper(self.runner),

@@ -1,7 +1,9 @@
 """Where a file goes wrong on one case, and what its narrow layers cost."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from opcheck.checks.file import ranking
 from opcheck.checks.file.comparison import Comparison, Judged
@@ -20,6 +22,8 @@ from opcheck.support.progress import OnProgress
 
 Grade = Callable[[Sequence[Ratio]], float]
 """One figure in decibels for all outputs."""
+Ranks = Literal["always", "for blame", "never"]
+"""When the narrow layers are ranked."""
 
 _MUCH_DB = 6
 
@@ -38,6 +42,7 @@ class Diagnosis:
     walk: Walk
     stretches: Sequence[Stretch]
     layers: Sequence[Layer]
+    """Worst first, if they were ranked."""
     faults: Sequence[Fault]
 
 
@@ -67,18 +72,28 @@ def diagnose(
     plain: Callable[[], PieceRunner],
     progress: OnProgress,
     example: Diagnosis | None = None,
-    grade: Grade | None = lowest_grade,
+    ranks: Ranks = "always",
 ) -> Diagnosis:
-    """Without a ``grade``, the layers are not ranked."""
     is_wrong = judged.level != "none"
     with debug.timed("lining up"):
         search = bool(comparison.kind) or (is_wrong and stage != "runtime-optimizer")
         walk = comparison.line_up(judged, search, progress)
     faults = Faults(comparison, judged, walk, stage, example.stretches if example else ())
-    layers = ranking.layers_of(faults.stretches) if comparison.kind and grade else []
-    if layers and grade:
-        with debug.timed("ranking"):
-            layers = _ranked(comparison, judged, walk, layers, grade, progress)
+    narrow_layers = [] if ranks == "never" else layers_of(comparison, faults.stretches)
+    # Widening the layers that round most would not bring a lost output back.
+    has_overflowed = bool(walk.harmful) and lowest_grade(judged.ratios) == -float("inf")
+    ranks_all = ranks == "always" and not has_overflowed
+
+    @functools.cache
+    def whole_ranking() -> list[Layer]:
+        return ranked(comparison, judged, walk, narrow_layers, lowest_grade, progress)
+
+    def layers(holding: Collection[Stretch] = ()) -> list[Layer]:
+        if ranks_all or not holding:
+            return whole_ranking()
+        some = [layer for layer in narrow_layers if any(s in holding for s in layer.stretches)]
+        return ranked(comparison, judged, walk, some, lowest_grade, progress)
+
     found = faults.find(layers) if stage != "runtime-optimizer" else list(faults.overflows())
     if is_wrong and stage != "file" and not found and isinstance(judged.outcome, Differs):
         nodes = wrongly_optimized(walk, comparison.runner, plain(), comparison.kind)
@@ -89,7 +104,8 @@ def diagnose(
         attribution = f"{EVIDENCE[stage]} {together if len(nodes) > 1 else ''}".strip()
         if nodes:
             found = [faults.at(nodes, principal_of(nodes, walk), outcome, attribution=attribution)]
-    return Diagnosis(judged, stage, walk, faults.stretches, layers, found)
+    has_ranks = ranks_all or whole_ranking.cache_info().currsize
+    return Diagnosis(judged, stage, walk, faults.stretches, layers() if has_ranks else (), found)
 
 
 def loss_in_the_runtime(comparison: Comparison, diagnosis: Diagnosis) -> str:
@@ -112,14 +128,20 @@ def loss_in_the_runtime(comparison: Comparison, diagnosis: Diagnosis) -> str:
     )
 
 
-def _ranked(
+def layers_of(comparison: Comparison, stretches: Sequence[Stretch]) -> list[Layer]:
+    return ranking.layers_of(stretches) if comparison.kind else []
+
+
+def ranked(
     comparison: Comparison,
     judged: Judged,
     walk: Walk,
-    layers: list[Layer],
+    layers: Sequence[Layer],
     grade: Grade,
     progress: OnProgress,
 ) -> list[Layer]:
+    if not layers:
+        return []
     pairs, case = comparison.pairing, judged.case
     roots = {stretch.match.entry.root for layer in layers for stretch in layer.stretches}
     disturbed = comparison.reference.disturbed(case.inputs, roots)
@@ -131,4 +153,5 @@ def _ranked(
             return -float("inf")
         return grade(comparison.ratios(case, outputs))
 
-    return ranking.rank(layers, cost, ranking.runs_affordable(walk.trace.entries), progress)
+    with debug.timed("ranking"):
+        return ranking.rank(layers, cost, ranking.runs_affordable(walk.trace.entries), progress)

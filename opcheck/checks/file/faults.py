@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,9 @@ _MOST_COSTLY = 3
 _A_QUARTER_DB = 6
 _AUDIBLE_DB = 40
 _MOST_LINES = 6
+
+Ranked = Callable[[Collection[Stretch]], Sequence[Layer]]
+"""Gives at least the narrow layers with these stretches, or all, worst first. Each costs a run."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,11 @@ class Faults:
             for node in stretch.nodes:
                 self._homes.setdefault(node, stretch)
 
-    def find(self, layers: Sequence[Layer]) -> list[Fault]:
+    def find(self, ranked: Ranked) -> list[Fault]:
         found = [*self._rejections(), *self.overflows()]
-        found += self._wrong_stretches(layers)
+        found += self._wrong_stretches(ranked)
         if not any(fault.finding.level == self._judged.level for fault in found):
-            found += self._costly_layers(layers)
+            found += self._costly_layers(ranked)
         return sorted(found, key=lambda fault: fault.principal.index)
 
     def at(self, nodes: Sequence[Node], principal: Node, outcome: Differs, **fields: Any) -> Fault:
@@ -114,8 +117,8 @@ class Faults:
                 advice=f"Keep these nodes in float32: node_block_list={[n.name for n in nodes]}.",
             )
 
-    def _wrong_stretches(self, layers: Sequence[Layer]) -> Iterator[Fault]:
-        judged, costs = self._judged, {s: layer.db for layer in layers for s in layer.stretches}
+    def _wrong_stretches(self, ranked: Ranked) -> Iterator[Fault]:
+        judged = self._judged
         spoiled = {self._walk.file.producers.get(name) for name in self._walk.harmful}
         wrong = [
             stretch
@@ -126,6 +129,7 @@ class Faults:
         # A tie may be broken either way, so a choice is blamed only for want of anything else.
         wrong = [stretch for stretch in wrong if not is_choice(stretch)] or wrong
         worst = max((stretch.match.error for stretch in wrong), default=0.0)
+        costs = {s: layer.db for layer in ranked(wrong) for s in layer.stretches} if wrong else {}
         for stretch in wrong:
             level = judged.level
             if self._comparison.kind and judged.ratios:
@@ -168,11 +172,11 @@ class Faults:
             detail = f"they {off} those of the reference's {ops or match.entry.op}"
         return Differs(rules.WRONG_VALUES, "gives wrong values", detail, mismatch=mismatch)
 
-    def _costly_layers(self, layers: Sequence[Layer]) -> Iterator[Fault]:
+    def _costly_layers(self, ranked: Ranked) -> Iterator[Fault]:
         judged = self._judged
         if judged.level == "none" or not judged.ratios:
             return
-        grade = min(ratio.grade for ratio in judged.ratios)
+        grade, layers = min(ratio.grade for ratio in judged.ratios), ranked(())
         for layer in layers[:_MOST_COSTLY]:
             if layer.measured and layer.db <= min(grade, layers[0].db) + _A_QUARTER_DB:
                 stretch = layer.worst

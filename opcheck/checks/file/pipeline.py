@@ -8,7 +8,7 @@ from msgspec import structs
 from opcheck.checks.file import baked, verdicts, whole_file
 from opcheck.checks.file.cases import real_case
 from opcheck.checks.file.comparison import Comparison, Judged
-from opcheck.checks.file.diagnosis import Diagnosis, diagnose, loss_in_the_runtime, stage_of
+from opcheck.checks.file.diagnosis import Diagnosis, Ranks, diagnose, loss_in_the_runtime, stage_of
 from opcheck.checks.file.faults import Fault
 from opcheck.checks.file.module_reference import ModuleReference
 from opcheck.checks.file.onnx_reference import DoesNotLoad
@@ -46,14 +46,20 @@ class Examination:
     """Fills the record with the results for one file."""
 
     def __init__(
-        self, sides: Sides, file: OnnxFile, record: RunRecord, progress: OnProgress
+        self,
+        sides: Sides,
+        file: OnnxFile,
+        record: RunRecord,
+        progress: OnProgress,
+        ranks: Ranks = "always",
     ) -> None:
         self._sides, self._file, self._record, self._progress = sides, file, record, progress
+        self._ranks = ranks
         reference = sides.reference
         example = real_case(reference, "example", reference.example)
         record.runtime = sides.worker.describe()
         self.comparison = Comparison(
-            reference, sides.runner(file), example, sides.options, sides.request.traced
+            reference, sides.runner(file), example, sides.options, sides.request.traced, sides.trace
         )
         self.judged: list[Judged] = []
         self.diagnoses: list[Diagnosis] = []
@@ -95,14 +101,16 @@ class Examination:
         """The example, the gravest failure, and the user's inputs where they may overflow."""
         comparison, example = self.comparison, judged[0]
         own_stage = stage if example is failed else "file"
-        first = diagnose(comparison, example, own_stage, self._plain, self._progress)
+        first = diagnose(
+            comparison, example, own_stage, self._plain, self._progress, ranks=self._ranks
+        )
         self.diagnoses.append(first)
         for each in judged[1:]:
             common = self._plain, self._progress, first
             if each is failed:
-                self.diagnoses.append(diagnose(comparison, each, stage, *common))
+                self.diagnoses.append(diagnose(comparison, each, stage, *common, self._ranks))
             elif each.case.probe == "user" and comparison.kind in narrow.HALVES:
-                self.diagnoses.append(diagnose(comparison, each, "file", *common, grade=None))
+                self.diagnoses.append(diagnose(comparison, each, "file", *common, "never"))
 
     def _faults(self, baked_lines: Sequence[Location]) -> list[Fault]:
         found: dict[object, Fault] = {}

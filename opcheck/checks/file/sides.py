@@ -1,14 +1,16 @@
 """Opening the file, its reference and the workers that they run in."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from opcheck.checks.file.module_reference import ModuleReference
 from opcheck.checks.file.onnx_reference import OnnxReference
 from opcheck.checks.file.reference import Reference
 from opcheck.checks.file.request import FileCheck
+from opcheck.checks.file.trace import Trace
 from opcheck.config.options import Options
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -33,6 +35,15 @@ class Sides:
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
+
+    def trace(self, inputs: Sequence[Any]) -> Trace:
+        """The example is recorded once, for however many files."""
+        is_example = inputs is self.reference.example
+        return self._example_trace if is_example else self.reference.trace(inputs)
+
+    @cached_property
+    def _example_trace(self) -> Trace:
+        return self.reference.trace(self.reference.example)
 
     def runner(self, file: OnnxFile) -> PieceRunner:
         return PieceRunner(file, self.worker, self.options.timeout * TIMES_NODE_TIMEOUT)

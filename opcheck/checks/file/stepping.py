@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from opcheck.checks.file.matching import Lineage
-from opcheck.checks.file.trace import as_float, is_float
+from opcheck.checks.file.trace import as_float, converted, is_float
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -59,7 +59,7 @@ class Stepper:
         needs = self.needs(node)
         halves = [name for name, array in outputs.items() if array.dtype == np.float16]
         follows = any(name in beyond for name in needs)
-        if not follows and all(np.isfinite(outputs[name]).all() for name in halves):
+        if not follows and all(np.isfinite(as_float(outputs[name])).all() for name in halves):
             return Step(outputs)
         try:
             given = {name: beyond.get(name, values[name]) for name in needs if name in values}
@@ -98,8 +98,7 @@ class Stepper:
         """A value of the reference, in the type in which the file holds it."""
         if grid := self.grid(name, like):
             return grid.to_integers(as_float(real))
-        with np.errstate(all="ignore"):
-            return real.astype(like.dtype, copy=False)
+        return converted(real, like.dtype)
 
     def _own_lineage(self, node: Node) -> Lineage:
         piece, stored = self.piece(node), self.file.stored

@@ -147,6 +147,8 @@ def _finding(
         and (layers := [each for each in diagnosis.layers if each.measured])
     ):
         evidence.append(_ranking_in_words(layers))
+    elif not advice and any(f.finding.rule_id == rules.HALF_OVERFLOW.id for f in faults):
+        advice = "Keep the nodes that overflow in float32, or run opcheck fix."
     return outcome.finding(
         rule,
         level=judged.level,

@@ -11,11 +11,12 @@ from onnx import helper
 
 from opcheck.checks.file import whole_file
 from opcheck.checks.file.comparison import Comparison, Judged
-from opcheck.checks.file.diagnosis import Diagnosis, diagnose
+from opcheck.checks.file.diagnosis import Diagnosis, diagnose, layers_of, ranked
 from opcheck.checks.file.pipeline import Examination
 from opcheck.checks.file.ranking import Layer
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
+from opcheck.checks.file.walk import Walk
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.fixes import changes, timing
@@ -143,23 +144,24 @@ class _Search:
                         "the reference's nodes, which need an input that the file lacks"
                     ] = None
 
-    def _grafts(self, now: _Checked, donor: Donor, judged: Judged) -> Iterator[_Proposal]:
-        sides, case = self._sides, donor.case(judged.case)
-        same_names = not isinstance(sides.request.reference, Path)
-        options = (
-            replace(sides.options, input_map={}, output_map={}) if same_names else sides.options
-        )
-        example = donor.case(now.examination.comparison.example)
+    def _against(self, donor: Donor, now: _Checked, judged: Judged) -> tuple[Comparison, Diagnosis]:
+        """The file, lined up with the donor. If that is the reference, the check has done it."""
+        sides, examination = self._sides, now.examination
+        for diagnosis in examination.diagnoses if donor.reference is sides.reference else ():
+            if diagnosis.judged is judged and diagnosis.stage == "file":
+                return examination.comparison, diagnosis
+        options = sides.options
+        if not isinstance(sides.request.reference, Path):
+            options = replace(options, input_map={}, output_map={})
+        example = donor.case(examination.comparison.example)
         comparison = Comparison(donor.reference, sides.runner(now.file), example, options)
-        noisy = judged.level != "none" and bool(judged.ratios)
-        diagnosis = diagnose(
-            comparison,
-            comparison.judge(case),
-            "file",
-            lambda: sides.plain(now.file),
-            self._progress,
-            grade=precision.clarity if noisy else None,
+        own, plain = comparison.judge(donor.case(judged.case)), lambda: sides.plain(now.file)
+        return comparison, diagnose(
+            comparison, own, "file", plain, self._progress, ranks="for blame"
         )
+
+    def _grafts(self, now: _Checked, donor: Donor, judged: Judged) -> Iterator[_Proposal]:
+        comparison, diagnosis = self._against(donor, now, judged)
         walk, file = diagnosis.walk, donor.reference.file
         faults = [f for f in diagnosis.faults if f.finding.rule_id != rules.COSTLY_LAYER.id]
         if targets := graft.targets_after(walk, (node for f in faults for node in f.nodes)):
@@ -168,11 +170,20 @@ class _Search:
             yield _Proposal(
                 graft.grafted(walk, file, targets), _WIDENED if overflow else _PUT_BACK, groups
             )
-        if noisy and diagnosis.layers:
-            yield self._widened(now, diagnosis, file)
+        if judged.level != "none" and judged.ratios:
+            lined_up = (
+                comparison,
+                diagnosis.judged,
+                walk,
+                layers_of(comparison, diagnosis.stretches),
+            )
+            if layers := ranked(*lined_up, precision.clarity, self._progress):
+                yield self._widened(now, walk, layers, file)
 
-    def _widened(self, now: _Checked, diagnosis: Diagnosis, donor: OnnxFile) -> _Proposal:
-        walk, comparison = diagnosis.walk, now.examination.comparison
+    def _widened(
+        self, now: _Checked, walk: Walk, worst_first: Sequence[Layer], donor: OnnxFile
+    ) -> _Proposal:
+        comparison = now.examination.comparison
         cases = [each.case for each in now.examination.judged if each.case.probe != "edge"]
 
         def nodes_of(layer: Layer) -> list[Node]:
@@ -192,7 +203,7 @@ class _Search:
             shutil.rmtree(file.path.parent, ignore_errors=True)
             return found
 
-        chosen = precision.fewest_layers(diagnosis.layers, judge, comparison.limits.warning)
+        chosen = precision.fewest_layers(worst_first, judge, comparison.limits.warning)
         return _Proposal(edit(chosen), _WIDENED, [nodes_of(layer) for layer in chosen])
 
     def _find_donor(self, now: _Checked) -> Donor | None:
@@ -210,7 +221,7 @@ class _Search:
     def _check(self, file: OnnxFile) -> _Checked:
         request = self._sides.request
         record = RunRecord(request.name, self._sides.options, request.origin)
-        examination = Examination(self._sides, file, record, self._progress)
+        examination = Examination(self._sides, file, record, self._progress, "for blame")
         return _Checked(file, examination, record, examination.run())
 
     def _saved(self, edit: Edit, name: str) -> OnnxFile:
