@@ -56,10 +56,7 @@ def ops(file):
 
 def interface(file):
     model = onnx.load(file)
-    values = [*model.graph.input, *model.graph.output]
-    return [onnx.ValueInfoProto(name=v.name, type=v.type) for v in values], model.opset_import[
-        0
-    ].version
+    return [*model.graph.input, *model.graph.output], model.opset_import[0].version
 
 
 def test_a_wrong_translation_of_the_users_gives_way_to_the_stock_one():

@@ -11,7 +11,8 @@ import torch
 import opcheck
 from opcheck import compile_openvino
 from opcheck.config.options import THOROUGH_PROBES
-from tests.support import PROJECT, fails
+from opcheck.fx import containers
+from tests.support import PROJECT, check, fails
 from tests.test_runtimes import run_blob_in_a_fresh_process
 
 pytestmark = pytest.mark.slow
@@ -107,3 +108,30 @@ def test_minilm_in_int8_is_mended_to_20_db_at_under_45_percent_of_the_float_size
     report = opcheck.fix(model, args, "fixed.onnx", source=compare_speed.int8(wide))
     assert report.ok and report.runs[0].precision.outputs[0].snr_db >= 20
     assert Path("fixed.onnx").stat().st_size < 0.45 * wide.stat().st_size
+
+
+class DecodingStep(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        import transformers
+
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+        self.llama = transformers.LlamaForCausalLM(config)
+
+    def forward(self, ids, cache):
+        output = self.llama(ids, past_key_values=cache, use_cache=True)
+        return output.logits, output.past_key_values
+
+
+def test_a_cache_of_transformers_is_named_and_once_registered_is_checked():
+    import transformers
+
+    model, cache, ids = DecodingStep().eval(), transformers.DynamicCache(), torch.tensor([[4, 5]])
+    with torch.no_grad():
+        model(torch.tensor([[1, 2, 3]]), cache)
+
+    assert "Checked to be right with opcheck.register_container(" in str(check(model, ids, cache))
+    with containers.registered(cache):
+        assert check(model, ids, cache).runs[0].whole_model.verdict == "pass"
+    assert cache.get_seq_length() == 3

@@ -80,6 +80,29 @@ def test_a_branch_on_a_size_is_tried_on_its_other_side():
     assert "64" in whole.findings[0].sizes.condition
 
 
+class Positions(nn.Module):
+    """Like the sinusoidal tables of translation models, which grow when they are too short."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.register_buffer("table", torch.arange(float(rows)))
+
+    def forward(self, x):
+        table = self.table
+        if 2 + x.size(0) > table.size(0):
+            table = torch.arange(x.size(0) + 2.0)
+        return x + table[torch.arange(x.size(0)) + 2]
+
+
+@slow
+def test_a_far_branch_between_two_sizes_is_tried_or_named():
+    settings = {"input_names": ["x"], "dynamic_axes": {"x": {0: "t"}}, "dynamo": False}
+    near, far = (opcheck.check(Positions(n).eval(), (randn(9),), **settings) for n in (1026, 9002))
+
+    assert near.runs[0].whole_model.findings[0].trigger == "t=1025"
+    assert far.ok and any("another branch from t=9001 on" in text for text in far.runs[0].caveats)
+
+
 @slow
 def test_state_that_the_file_forgets_is_a_warning():
     class Counting(nn.Module):

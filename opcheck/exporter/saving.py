@@ -25,6 +25,14 @@ def give_names(
         torch.onnx.ONNXProgram(model, None)._rename_dynamic_axes(dynamic_shapes)
 
 
+def output_marks(model: ir.Model) -> list[dict[str, str]]:
+    """What the exporter notes of each output's role."""
+    return [
+        {key: text for key, text in output.metadata_props.items() if ".OutputSpec." in key}
+        for output in model.graph.outputs
+    ]
+
+
 def save(model: ir.Model, path: Path, settings: Mapping[str, Any]) -> None:
     torch.onnx.ONNXProgram(model, None).save(
         path,

@@ -74,10 +74,14 @@ class Builder:
         program, stage = self.program(exporter.plan), "translation"
         try:
             model = exporter.translate(program.exported)
-            stage = "optimizer"
+            stage, marks = "optimizer", saving.output_marks(model)
             model = exporter.optimize(exporter.convert(model))
         except Exception as error:
             return ExportFailure(stage, root_cause(error))
+        if exporter.plan.cures:
+            # They are lost where the optimizer rewrites the last node of a cure.
+            for output, own in zip(model.graph.outputs, marks, strict=True):
+                output.metadata_props.update(own)
         subject = self.subject
         try:
             axes = subject.exporter.settings.get("dynamic_shapes")

@@ -183,8 +183,9 @@ def coverage_sentence(run: Run) -> str:
         outcome = "has warnings" if model.level == "warning" else "fails"
         whole = f"was compared and {'matches' if model.verdict == 'pass' else outcome}"
     coverage = percent(counts["pass"] + counts["fail"], counts.total())
+    nodes = "node" if counts.total() == 1 else "nodes"
     return (
-        f"{counts.total()} nodes: {counts['pass']} pass, {counts['bypass']} bypass,"
+        f"{counts.total()} {nodes}: {counts['pass']} pass, {counts['bypass']} bypass,"
         f" {counts['fail']} fail; coverage {coverage}."
     ) + ("" if run.sweep else f" The whole model {whole}.")
 

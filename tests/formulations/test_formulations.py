@@ -126,7 +126,8 @@ def test_its_export_gives_what_the_op_gives_at_every_size(case):
 def test_every_name_is_an_op():
     missing = {name for name in ENTRIES if name.startswith(("aten", "prims")) and not find_op(name)}
     # Older releases of torch have no Lanczos filter, and newer ones only linalg's Cholesky.
-    assert [name for name in missing - {"aten::cholesky"} if "lanczos" not in name] == []
+    removed = {"aten::cholesky"} if torch.__version__ >= "2.14" else set()
+    assert [name for name in missing - removed if "lanczos" not in name] == []
 
 
 def test_every_formulation_is_tested():

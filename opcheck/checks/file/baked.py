@@ -98,7 +98,7 @@ class _Watching(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name.strip("_") in _COMPARISONS and len(args) == 2 and type(args[1]) is int:
+        if name.strip("_") in _COMPARISONS and len(args) == 2:
             self._note_threshold(*args)
         if name in self._names:
             value = len(result) if isinstance(result, tuple) else result
@@ -108,10 +108,19 @@ class _Watching(TorchFunctionMode):
                 raise _Enough
         return result
 
-    def _note_threshold(self, size: Tensor, number: int) -> None:
-        if torch.jit.is_tracing() and size.dtype == torch.int64 and size.dim() == 0:
+    def _note_threshold(self, one: Any, other: Any) -> None:
+        """The tracer makes a tensor of every size, a weight's too, so either may be the limit."""
+        if torch.jit.is_tracing() and _is_size(one) and (type(other) is int or _is_size(other)):
             with warnings.catch_warnings(action="ignore"):
-                self.thresholds.append((int(size), number))
+                pair = int(one), int(other)
+            if type(other) is int:
+                self.thresholds.append(pair)
+            elif pair[0] != pair[1]:
+                self.thresholds += [pair, (pair[1], pair[0])]
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int64 and value.dim() == 0
 
 
 def _eager_escapes(

@@ -30,7 +30,9 @@ _MOST_DIMENSIONS_ALONE = 4
 _IMAGE_STRIDE = 32
 _MOST_GROWTH = 4
 _LONGEST = 520
-_MOST_THRESHOLD_CASES = 6
+_MOST_THRESHOLD_CASES = 8
+_FARTHEST_THRESHOLD = 2050
+_MOST_OFFSET = 4
 _MADE_UP_NAME = re.compile(r"|\?|None|s\d+|unk__\d+|.*_dynamic_axes_\d+")
 
 
@@ -58,6 +60,7 @@ class FileCases:
         self._example = reference.example
         self.dimensions = self._dimensions()
         self._sizes: dict[str, dict[str, int]] = {}
+        self.caveats: list[str] = []
 
     def user(self) -> Iterator[Case]:
         for number, given in enumerate(self._options.inputs):
@@ -106,14 +109,26 @@ class FileCases:
     def past_thresholds(self, thresholds: Sequence[tuple[int, int]]) -> Iterator[Case]:
         """For each size that Python compares with a number, a size on the other side."""
         example = {dimension.name: dimension.size for dimension in self.dimensions}
-        changes = [
-            (name, other)
+        # A length is often compared with a few special tokens added.
+        near = sorted(
+            (abs(seen - size), name, number - (seen - size))
             for (name, size), (seen, number) in itertools.product(example.items(), thresholds)
-            for other in (number, number + (1 if size <= number else -1))
-            if size == seen and other != size and 0 < other <= max(_LONGEST, _MOST_GROWTH * size)
-        ]
-        for name, size in list(dict.fromkeys(changes))[:_MOST_THRESHOLD_CASES]:
-            yield from self.first_accepted("shapes", [self._resized({**example, name: size})])
+            if abs(seen - size) <= _MOST_OFFSET
+        )
+        changes = dict.fromkeys(
+            (name, other)
+            for _, name, limit in near
+            for other in (limit, limit + (1 if example[name] <= limit else -1))
+            if other > 0 and other != example[name]
+        )
+        for name, size in list(changes)[:_MOST_THRESHOLD_CASES]:
+            if size <= max(_FARTHEST_THRESHOLD, _MOST_GROWTH * example[name]):
+                yield from self.first_accepted("shapes", [self._resized({**example, name: size})])
+            elif (name, size - 1) in changes:
+                self.caveats.append(
+                    f"The model may take another branch from {name}={size} on. That was too large"
+                    " to try: give such an input with --inputs."
+                )
 
     def size_pattern(self, failing: Case, is_right: Callable[[Case], bool]) -> SizePattern | None:
         """Of the first dimension that fails on its own."""

@@ -117,6 +117,7 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
             comparison.caveats.append("The reference accepts no other sizes, so none were tried.")
         elif isinstance(reference, ModuleReference):
             yield from cases.past_thresholds(baked.size_thresholds(reference))
+            comparison.caveats += cases.caveats
     if "edge" in options.probes:
         yield from cases.edge(is_lossy=bool(comparison.kind))
 

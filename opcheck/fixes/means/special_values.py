@@ -38,6 +38,7 @@ def propose(fault: Fault) -> Iterator[Proposal]:
         return
     mixes = itertools.product(_SPECIAL + _ORDINARY, repeat=len(floats))
     special = [kinds for kinds in mixes if any(kind in _SPECIAL for kind in kinds)]
+    # Each pass makes its own samples, which are as large as the example.
     samples = (inputs for kinds in special for inputs in _samples(fault, kinds))
     if not returns_soon(lambda: all(apply(call, inputs) for inputs in samples)):
         return

@@ -51,13 +51,11 @@ def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> D
             converted = _converted(reference.file, opset_of(comparison.file), folder / "donor.onnx")
             return Donor(sides.onnx_reference(converted, reference.example), positions)
         return None
-    positions = list(comparison.pairing.inputs.values())
-    example = [reference.example[at] for at in positions]
     for path in _exports(comparison, folder):
         try:
             file = _with_inputs_of(comparison.file, path)
             used = [comparison.pairing.inputs[value.name] for value in file.inputs]
-            given = [example[positions.index(at)] for at in used]
+            given = [reference.example[at] for at in used]
             donor = Donor(sides.onnx_reference(file, given), used)
             if opset_of(file) == opset_of(comparison.file) and all(
                 _is_right(donor, comparison, case) for case in cases if case.probe != "edge"
@@ -123,7 +121,7 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
             torch.onnx.export(model, given, path, opset_version=opset_of(file), **names, **way)
 
         try:
-            isolated(export)
+            isolated(export, comparison.options.fix_timeout)
         except Exception as error:
             debug.note_error("while exporting a donor", error)
         else:
