@@ -47,9 +47,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def reuse_the_stock_translations():
-    """torch rebuilds its table of translations for every export, which is most of a small one."""
+def reuse_the_stock_tables():
+    """torch lists its translations and composite ops for every export: most of a small one."""
     import torch
+    from torch._export import utils
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     build = functools.cache(ONNXRegistry.from_torchlib)
@@ -63,6 +64,8 @@ def reuse_the_stock_translations():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", classmethod(copy_of_built))
+        listed_once = functools.cache(utils._materialize_cpp_cia_ops)
+        patch.setattr(utils, "_materialize_cpp_cia_ops", listed_once)
         # Checks export in a child, which would otherwise warm torch's caches up for each test.
         torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False)
         yield
