@@ -386,3 +386,42 @@ def test_a_file_of_over_two_gigabytes_is_compared_and_its_fault_placed():
     report = opcheck.compare(model, args, "large.onnx")
 
     assert [result.op for result in fails(report)] == ["onnx.Gelu"]
+
+
+def with_weight(path, name, change):
+    def edit(model):
+        [stored] = [each for each in model.graph.initializer if each.name == name]
+        values = onnx.numpy_helper.to_array(stored).copy()
+        change(values)
+        stored.CopyFrom(onnx.numpy_helper.from_array(values, name))
+
+    return edited(path, edit)
+
+
+@pytest.mark.parametrize("against_a_file", [False, pytest.param(True, marks=slow)])
+def test_one_stale_row_of_an_embedding_is_found_though_the_example_does_not_read_it(against_a_file):
+    model, ids = nn.Sequential(nn.Embedding(5000, 8), nn.Linear(8, 4)), (torch.tensor([[1, 7, 3]]),)
+    right = traced(model, ids)
+    stale = with_weight(right, "0.weight", lambda table: table[4321].fill(0))
+
+    [fail] = fails(compare(right if against_a_file else model, ids, stale))
+    assert (fail.op, fail.rule_id) == ("onnx.Gather", rules.WRONG_WEIGHTS.id)
+    assert "4321" in fail.findings[0].trigger
+
+
+@slow
+def test_a_clip_that_the_example_never_reaches_is_tried():
+    def lose_the_top(model):
+        del nodes(model, "Clip")[0].input[2:]
+
+    args = (randn(8, 8).clamp(-2, 2),)
+    [fail] = fails(compare(nn.ReLU6(), args, edited(traced(nn.ReLU6(), args), lose_the_top)))
+    assert (fail.op, fail.level) == ("onnx.Clip", "error")
+
+
+@slow
+def test_outputs_under_each_others_names_are_called_that():
+    model, args = Function(lambda x: {"sine": x.sin(), "cosine": x.cos()}), (randn(3, 4),)
+    report = compare(model, args, traced(model, args, output_names=["cosine", "sine"]))
+
+    assert report.status == 1 and "cosine holds sine, sine holds cosine" in str(report)

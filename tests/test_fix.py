@@ -308,3 +308,27 @@ def test_a_wrong_op_inside_a_loop_is_mended():
 def test_an_op_that_never_ends_on_extreme_values_does_not_hold_the_search_up():
     report = fix(torch.special.laguerre_polynomial_l, randn(6), randn(6).abs() + 2, fix_timeout=90)
     assert not report.runs[0].mending.timed_out
+
+
+def test_no_file_is_written_for_a_capture_that_has_lost_a_tensors_values():
+    def model(x):
+        y = x * 2
+        y.data[:, 0] = 0
+        return y + 1
+
+    report = fix(model, randn(3, 4))
+
+    if report.ok:  # Another release of torch may capture it.
+        assert_right(model, randn(3, 4))
+    else:
+        assert not Path("fixed.onnx").exists() and ".data" in str(report)
+
+
+@slow
+def test_a_size_that_gives_fewer_chunks_is_no_error_of_opchecks():
+    def model(x):
+        return [each.sum(1) for each in x.chunk(3, 1)]
+
+    report = fix(model, randn(2, 12), export={"dynamic_shapes": (({1: Dim.AUTO},),)})
+
+    assert report.status == 1 and not fails(report)

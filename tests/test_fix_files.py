@@ -146,3 +146,15 @@ def test_the_reference_file_is_never_the_destination():
     right = traced(Net(), IMAGE)
     with pytest.raises(opcheck.InputError, match="overwrite the input"):
         opcheck.fix(right, IMAGE, right, source=files.edited(right, files.lose_a_slope))
+
+
+@slow
+def test_a_batch_size_that_was_only_relabelled_becomes_dynamic():
+    def relabel(model):
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(256, 4)).eval()
+    torch.onnx.export(model, IMAGE, "static.onnx", external_data=False)
+    mended(model, IMAGE, files.edited("static.onnx", relabel))
+    assert decibels(model, (randn(5, 4, 8, 8),)) > 100

@@ -9,6 +9,7 @@ from opcheck.results import rules
 from tests import files
 from tests.files import IMAGE, LARGE, TOKENS, Net, Outlier, Squares, compare, is_clean, traced
 from tests.support import fails, randn
+from tests.test_compare import with_weight
 
 slow = pytest.mark.slow
 
@@ -186,3 +187,30 @@ def test_a_lone_label_that_differs_is_a_warning():
 
     report = compare(Label(1), TOKENS, files.dynamic_int8(traced(Label(-1), TOKENS)))
     assert "other labels" in report.runs[0].whole_model.message
+
+
+def three_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8), nn.Softmax(-1))
+
+
+@slow
+def test_a_wrong_op_in_a_float16_file_is_an_error_though_the_output_is_only_noisy():
+    def swap(model):
+        files.nodes(model, "Tanh")[0].op_type = "Softsign"
+
+    model = three_layers()
+    report = compare(model, TOKENS, files.halved(files.edited(traced(model, TOKENS), swap)))
+
+    assert 20 < report.runs[0].precision.outputs[0].snr_db < 30
+    [fail] = fails(report)
+    assert (fail.op, fail.level, len(fail.findings)) == ("onnx.Softsign", "error", 1)
+
+
+@slow
+def test_other_weights_in_an_int8_file_are_placed_at_their_own_layer():
+    model, args = three_layers(), (randn(16, 32),)
+    stale = with_weight(traced(model, args), "0.weight", lambda rows: rows.sort(0))
+
+    [fail] = fails(compare(model, args, files.dynamic_int8(stale)))
+    assert (fail.module, fail.rule_id) == ("0", rules.WRONG_WEIGHTS.id)

@@ -229,3 +229,34 @@ def test_run_answers_for_a_file_derived_from_a_program_that_was_saved_later():
     """)
     assert done.returncode == 1
     assert {name: run.status for name, run in runs.items()} == {"Net": 0, "shipped.onnx": 1}
+
+
+def at_most_ten(x):
+    kept = x[x[:, 0] > 0]
+    if kept.shape[0] > 10:
+        kept = kept[:10]
+    return kept * 2
+
+
+def test_a_branch_on_the_number_of_detections_is_tried_on_its_other_side():
+    whole = check(at_most_ten, randn(12, 4)).runs[0].whole_model
+
+    assert (whole.level, whole.location.code) == ("error", "if kept.shape[0] > 10:")
+
+
+@slow
+def test_tracing_is_no_cure_for_such_a_branch():
+    report = opcheck.fix(Function(at_most_ten).eval(), (randn(12, 4),), "fixed.onnx")
+
+    assert report.status == 1 and "dynamo=False" not in str(report)
+    assert not Path("fixed.onnx").exists()
+
+
+@slow
+def test_a_branch_that_no_input_flips_is_named():
+    def guarded(x):
+        return x.nan_to_num() if x.isnan().any() else x + 1
+
+    report = check(guarded, randn(4))
+
+    assert report.ok and "the other side of the branch at" in report.runs[0].caveats[0]

@@ -97,6 +97,12 @@ _CONTROL_FLOW = (
     "Such functions must return new tensors of the same dtypes and ranks, change nothing outside"
     " them, and use torch ops only.",
 )
+AVOID_DATA = "Use the tensor itself or its .detach() in place of .data, and buffers for state."
+_CHANGED_CONSTANT = (
+    Kind.OTHER,
+    "forward writes to a tensor that torch takes for a constant",
+    AVOID_DATA,
+)
 _UNKNOWN = (
     Kind.OTHER,
     "this code runs in PyTorch, but not on the stand-ins without values that an export uses",
@@ -211,6 +217,8 @@ def _texts_for(error: BaseException) -> tuple[Kind, str, str]:
         return _NUMPY
     if re.search(r"no fake (kernel|impl)|fake impl or Meta kernel", text):
         return _NO_FAKE_KERNEL
+    if re.search(r"Constant \S+ is mutated", text):
+        return _CHANGED_CONSTANT
     if re.search(r"Constraints violated|user-specified", text):
         return _BROKEN_CONSTRAINT
     return _CONTROL_FLOW if re.search(r"torch\.(cond|while_loop)|higher.?order", text) else _UNKNOWN

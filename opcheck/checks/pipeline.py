@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from opcheck.checks import blockers
 from opcheck.checks.cases import Case, Cases
 from opcheck.checks.explain import explain
 from opcheck.checks.failure import Failure, party_of
@@ -230,6 +231,11 @@ class _Pipeline:
     ) -> list[Failure]:
         """Enter the whole model's result, and give its failures."""
         record = self._record
+        if not self._program.has_weights and self._subject.has_data:
+            failed = _lost_values(self._program)
+            location = next(iter(failed.finding.suspect_locations), record.origin)
+            record.results.append(messages.failed([failed.finding], "model", location=location))
+            return [failed]
         if failure and failure.stage == "optimizer" and not self._program.has_weights:
             detail = "onnxscript's optimizer raises without them, unless optimize=False"
             record.bypass_model(Inconclusive(rules.NO_WEIGHTS, detail))
@@ -256,6 +262,21 @@ def _not_caused_by_training(failures: list[Failure]) -> Iterator[Failure]:
     for failure in failures:
         if not any(op_traits.is_in_training(site.call) for site in failure.suspects):
             yield failure
+
+
+def _lost_values(program: Program) -> Failure:
+    """The module has all its weights, so these constants are stand-ins that capture let slip."""
+    lost = [node for node, value in program.state.items() if not tensors.has_data(value)]
+    lines = dict.fromkeys(source.location_of(user) for node in lost for user in node.users)
+    detail = "capture took a computed tensor for a constant, and has no values for it"
+    difference = Differs(rules.EXPORT_FAILED, "cannot be exported", detail)
+    finding = difference.finding(
+        stage="capture",
+        probe="example",
+        advice=blockers.AVOID_DATA,
+        suspect_locations=tuple(filter(None, lines)),
+    )
+    return Failure(finding, difference)
 
 
 def _failed_export(failure: ExportFailure, node_failures: list[Failure]) -> Failure:

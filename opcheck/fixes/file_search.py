@@ -115,6 +115,11 @@ def with_true_shapes(
         if not isinstance(outputs := shipped.run(inputs), Differs):
             fed = map(tensors.to_array, shipped.host.program.onnx_inputs(inputs))
             shapes = [each.shape for each in fed], [each.shape for each in outputs]
+            declared = [value.shape for value in shipped.model.graph.outputs]
+            if any(
+                d is not None and len(d) != o.ndim for d, o in zip(declared, outputs, strict=True)
+            ):
+                return None  # ONNX has no way to leave the rank of an output open.
             untrue.update(declared_shapes.untrue_axes(shipped.model, *shapes))
     changed = replace(plan, open_axes=plan.open_axes | untrue, forgets_shapes=True)
     return changed if changed != plan else None

@@ -189,14 +189,15 @@ class Search:
     def _mend_model(self, failure: Failure, last: _Round) -> None:
         builder, finding, route = self._builder, failure.finding, last.checked.route
         assert isinstance(route, DynamoRoute) and last.checked.axes
-        found, raised = None, finding.rule_id == rules.EXPORT_FAILED.id
+        found, in_pytorch = None, finding.stage in ("capture", "decomposition")
+        raised = finding.rule_id == rules.EXPORT_FAILED.id and not in_pytorch
         if finding.rule_id == rules.UNTRUE_SHAPE.id and last.shipped:
             found = file_search.with_true_shapes(
                 builder, last.plan, last.shipped, last.checked.axes
             )
         elif failure.key in self._tried or not (raised or (failure.case and failure.compare)):
             return
-        elif finding.stage in ("capture", "decomposition"):
+        elif in_pytorch:
             self._tried[failure.key] = _TRIED_IN_PYTORCH
             found = graph_search.right_in_pytorch(builder, last.plan, failure, self._clock)
         else:

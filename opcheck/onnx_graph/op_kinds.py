@@ -12,6 +12,7 @@ ROUNDINGS = frozenset({"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"}
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "QLinearAdd", "QLinearMul"})
 CHOICES = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Compress"})
 """The smallest change of an input may change all of the output."""
+SIZED_BY_DATA = frozenset({"NonZero", "NonMaxSuppression", "Compress", "Unique"})
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN")

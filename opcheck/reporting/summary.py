@@ -151,7 +151,8 @@ def conclusion(run: Run) -> str:
         case 1 if all(result.change == "lost" for result in counted):
             return "coverage was lost."
         case 1 if any(result.level == "error" for result in counted):
-            what = "file" if run.file and not run.mending else "export"
+            is_shipped = any(result.onnx_nodes for result in run.results) or not run.mending
+            what = "file" if run.file and is_shipped else "export"
             wrong = "some operators export wrongly." if run.sweep else f"the {what} is wrong."
             return "there are new failures." if run.baseline else wrong
         case 1:

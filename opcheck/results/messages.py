@@ -206,6 +206,8 @@ def advice(finding: Finding) -> str:
         return "Mend the failing nodes first, then check again."
     if finding.party == "translation":
         return "Mend that translation, or leave it out to get the stock one."
+    if finding.rule_id in _OF_ANY_STAGE and (finding.stage, finding.party) == ("file", "pytorch"):
+        return "The TorchScript exporter is at fault. Try dynamo=True, or run opcheck fix."
     if finding.rule_id in _OF_ANY_STAGE and finding.stage in STAGES:
         return STAGES[finding.stage].advice
     return RULES[finding.rule_id].help if finding.rule_id in RULES else ""

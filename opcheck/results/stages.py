@@ -33,7 +33,8 @@ STAGES = {
     "optimizer": Stage(
         "The ONNX was right until onnxscript converted and optimized it.",
         "onnxscript",
-        "Write this line another way, and report the fault to onnxscript.",
+        "Try optimize=False, or opcheck fix, which leaves out only the rule at fault. Report the"
+        " fault to onnxscript.",
     ),
     "file": Stage(
         "The file differs from its reference. The exporter, or a tool that ran later, is at fault.",

@@ -8,6 +8,7 @@ import torch
 
 from opcheck.exporter.declared_dims import DeclaredDim, declared_dims
 from opcheck.exporter.steps import Arguments, Exporter, split_arguments
+from opcheck.fx import tensors
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Subject:
     @property
     def is_module(self) -> bool:
         return isinstance(self.model, torch.nn.Module)
+
+    @cached_property
+    def has_data(self) -> bool:
+        """Whether it is a module with real weights and real inputs."""
+        if not self.is_module:
+            return False
+        attributes = [list(vars(each).values()) for each in self.model.modules()]
+        return tensors.has_data([attributes, self.arguments])
 
     @cached_property
     def arguments(self) -> Arguments | None:

@@ -58,8 +58,10 @@ def mended(
                 facts = {"bytes_before": size, "seconds_before": None, "bytes_after": size_of(new)}
                 done = (change, *tried.changes)
                 return _with(after, structs.replace(tried, changes=done, **facts)), new
-    attempt = Attempt(op=changes.WHOLE_MODEL, location=place, tried=(_DONE,))
-    unmended = (attempt, *tried.unmended)
+    own = [each for each in tried.unmended if each.op == changes.WHOLE_MODEL]
+    means = (_DONE, *dict.fromkeys(means for each in own for means in each.tried))
+    attempt = Attempt(op=changes.WHOLE_MODEL, location=place, tried=means)
+    unmended = (attempt, *(each for each in tried.unmended if each not in own))
     return _with(
         before, Mending(unmended=unmended, timed_out=tried.timed_out, bytes_after=size)
     ), old

@@ -108,7 +108,8 @@ def _larger_example(trial: Trial, subject: Subject) -> Iterator[_Idea]:
 
 
 def _traced(trial: Trial, subject: Subject, blockers: Sequence[Blocker]) -> _Idea:
-    lines = [blocker.line for blocker in blockers if blocker.kind is Kind.VALUE_IN_PYTHON]
+    baked_in = Kind.VALUE_IN_PYTHON, Kind.SIZE_FROM_DATA
+    lines = [blocker.line for blocker in blockers if blocker.kind in baked_in]
     declared = subject.declared_dims
     change = TRACED + (", and the dynamic dimensions in dynamic_axes" if declared else "")
     return _Idea(change, lambda: is_right_when_traced(trial, declared, lines))

@@ -27,18 +27,41 @@ _LENGTHS = ("__len__", "unbind", "split")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _MOST_CASES = 3
 
+ADVICE = (
+    "Keep that value in a tensor: choose with torch.where, and use x.shape[0] for len(x). With"
+    " dynamo=True, torch.cond can hold both sides of a branch."
+)
 
-def inputs_that_move_them(reference: ModuleReference, seed: int) -> Iterator[list[Any]]:
-    """Inputs on which some branch or number in Python comes out otherwise than on the example."""
-    seen = [reference.oracle.call(_eager_escapes, reference.example, None)]
-    for inputs in _bolder(reference.example, seed) if seen[0] else ():
+
+def inputs_that_move_them(
+    reference: ModuleReference, seed: int, sizes_follow_data: bool
+) -> Iterator[list[Any]]:
+    """Inputs on which some branch or number in Python comes out otherwise than on the example.
+
+    Only the tracer shows what Python does with a size, and that costs more than a plain run.
+    """
+
+    def escapes_on(inputs: Sequence[Any], most: int | None, **limits: Any) -> Any:
+        if sizes_follow_data:
+            with contextlib.suppress(Exception):  # Not every module can be traced.
+                return reference.oracle.call(_traced_escapes, inputs, **limits)[1]
+        return reference.oracle.call(_eager_escapes, inputs, most, **limits)
+
+    seen = [first := escapes_on(reference.example, None)]
+    for inputs in _bolder(reference.example, seed) if first else ():
         with contextlib.suppress(Exception):  # The model does not accept them.
-            escapes = reference.oracle.call(
-                _eager_escapes, inputs, len(seen[0]), limits=reference.limits
-            )
+            escapes = escapes_on(inputs, len(first), limits=reference.limits)
             if escapes not in seen and len(seen) <= _MOST_CASES:
                 seen.append(escapes)
                 yield inputs
+    for at, (line, value) in enumerate(first):
+        is_branch = line and value in ("True", "False") and not source.is_installed(line)
+        if is_branch and all(other[at : at + 1] in ([], [(line, value)]) for other in seen):
+            reference.caveats.append(
+                f"No input that was tried takes the other side of the branch at {line}, which a"
+                " traced file lacks. Give one with --inputs to get it checked."
+            )
+            return
 
 
 def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Location]:

@@ -30,6 +30,7 @@ _MOST_DIMENSIONS_ALONE = 4
 _IMAGE_STRIDE = 32
 _MOST_GROWTH = 4
 _LONGEST = 520
+_LOUDER = 4
 _MOST_THRESHOLD_CASES = 8
 _FARTHEST_THRESHOLD = 2050
 _MOST_OFFSET = 4
@@ -73,6 +74,13 @@ class FileCases:
     def other_values(self) -> Iterator[Case]:
         candidates = other_values(self._example, self._options.seed)
         yield from self.first_accepted("materialized", ((each, "") for each in candidates))
+
+    def larger_values(self) -> Iterator[Case]:
+        """A clip, or a function's tail, may lie beyond all that the example reaches."""
+        inputs = [value * _LOUDER if _is_signal(value) else value for value in self._example]
+        if any(map(_is_signal, self._example)):
+            trigger = f"values {_LOUDER} times as large"
+            yield from self.first_accepted("materialized", [(inputs, trigger)])
 
     def sizes(self) -> Iterator[Case]:
         """All dimensions at once: larger, smallest and far larger; then each alone."""
@@ -252,6 +260,14 @@ class FileCases:
                     if (dimension.size, dimension.axes[0][1]) == (size, axis):
                         dimension.axes.append((position, axis))
         return found
+
+
+def _is_signal(value: Any) -> bool:
+    """Masks, counts, pixels and probabilities are floats too, but must stay in their range."""
+    if not (isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)):
+        return False
+    is_unbounded = (value < 0).any() and (value.abs() > 1).any()
+    return bool(is_unbounded and (value != value.round()).any())
 
 
 def _is_vague(axis_name: str, input_name: str) -> bool:

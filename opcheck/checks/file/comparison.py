@@ -27,6 +27,7 @@ from opcheck.results import rules
 from opcheck.results.cures import SizePattern
 from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
+from opcheck.support.errors import InputError
 from opcheck.support.progress import OnProgress
 
 _SLACK_OF_A_RIGHT_FILE = 1e-3
@@ -64,7 +65,7 @@ class Comparison:
         runner: PieceRunner,
         example: Case,
         options: Options,
-        in_order: bool = False,
+        traced: bool = False,
         trace: Callable[[Sequence[Any]], Trace] | None = None,
     ) -> None:
         """``trace`` stands in for the reference's own method."""
@@ -76,13 +77,15 @@ class Comparison:
             options,
         )
         self.file = runner.file
+        self.maker = "pytorch" if traced else "file"
+        """The party that wrote the file."""
         self.caveats: list[str] = []
         self.kind = narrow.kind_of_file(self.file)
         """How the file is meant to differ. Empty if it is not."""
         if self.kind in narrow.HALVES and reference.computes_in_half:
             self.kind = ""
         self.limits = loudness.Limits.of(self.kind, options.min_snr_db)
-        self.pairing = self._paired(in_order)
+        self.pairing = self._paired(traced)
         self._usual: dict[str, float] = {}
         self._last: tuple[Case, OutputJudge] | None = None
 
@@ -234,12 +237,12 @@ class Comparison:
         reached = self.file.downstream(lambda node: node.op_type in choices)
         return {at for at, name in enumerate(self.pairing.outputs) if name in reached}
 
-    def _paired(self, in_order: bool) -> pairing.Pairing:
+    def _paired(self, traced: bool) -> pairing.Pairing:
         reference, file, options = self.reference, self.file, self.options
         orders = pairing.input_orders(
             file, reference.input_names, reference.example, options.input_map
         )
-        if in_order:
+        if traced:
             orders = [o for o in orders if list(o.values()) == sorted(o.values())] or orders
         tried: list[tuple[float, pairing.Pairing]] = []
         for inputs in orders:
@@ -248,7 +251,7 @@ class Comparison:
                 feeds = pairing.Pairing(file, inputs, {}).feeds(reference.example)
                 arrays = self.runner.run_path(file.path, feeds, "default")
             sides = reference.output_names, self.example.expected, arrays
-            outputs = pairing.pair_outputs(file, *sides, options.output_map, in_order)
+            outputs = pairing.pair_outputs(file, *sides, options.output_map, traced)
             tried.append(
                 (self._nearness(pairs := pairing.Pairing(file, inputs, outputs), arrays), pairs)
             )
@@ -258,7 +261,22 @@ class Comparison:
         # Another order must be clearly right, or the nearest of many wrong ones would be blamed.
         best = best if db > max(10, tried[0][0] + 10) else tried[0][1]
         self.caveats += _remarks(best, reference, guessed=best is not tried[0][1])
+        if db < _ROUGHLY_DB and len(best.outputs) > 1:
+            with contextlib.suppress(RuntimeFailure, InputError):
+                self.caveats += self._crossed_names(best)
         return best
+
+    def _crossed_names(self, named: pairing.Pairing) -> list[str]:
+        """A remark, if the outputs are right but for their names."""
+        file, expected = self.file, self.example.expected
+        arrays = self.runner.run_path(file.path, named.feeds(self.example.inputs), "default")
+        by_value = pairing.pair_outputs(file, [""] * len(expected), expected, arrays, {}, False)
+        if self._nearness(pairing.Pairing(file, named.inputs, by_value), arrays) < _ROUGHLY_DB:
+            return []
+        names = self.reference.output_names
+        crossed = {name: at for name, at in by_value.items() if named.outputs.get(name) != at}
+        listed = ", ".join(f"{name} holds {names[at] or at}" for name, at in crossed.items())
+        return [f"The file is right but for the names of its outputs: {listed}."] * bool(crossed)
 
     def _nearness(self, pairs: pairing.Pairing, arrays: list[Array] | None) -> float:
         if arrays is None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from opcheck.checks.file.comparison import Comparison, Judged, rejected
 from opcheck.checks.file.matching import EXACT
 from opcheck.checks.file.ranking import Layer
 from opcheck.checks.file.stepping import LARGEST_HALF
 from opcheck.checks.file.stretches import Stretch, stretches_of
-from opcheck.checks.file.trace import as_float, is_float, nearby
+from opcheck.checks.file.trace import Entry, as_float, is_float, nearby
 from opcheck.checks.file.walk import Walk
 from opcheck.checks.file.weights import differing_weight
 from opcheck.fx import tensors
@@ -28,10 +29,15 @@ from opcheck.runtimes.protocol import RuntimeFailure
 
 _SURELY_WRONG = 1e-3
 _SHARE_OF_THE_WORST = 0.1
+_NO_ROUNDING = 0.1
 _MOST_COSTLY = 3
 _A_QUARTER_DB = 6
 _AUDIBLE_DB = 40
 _MOST_LINES = 6
+_OTHER_QUANTIZED_WEIGHTS = (
+    "Unless the quantizer tunes the weights, as GPTQ does, the file was made from another"
+    " checkpoint. Make it again, or run opcheck fix."
+)
 
 Ranked = Callable[[Collection[Stretch]], Sequence[Layer]]
 """Gives at least the narrow layers with these stretches, or all, worst first. Each costs a run."""
@@ -69,7 +75,7 @@ class Faults:
     def find(self, ranked: Ranked) -> list[Fault]:
         found = [*self._rejections(), *self.overflows()]
         found += self._wrong_stretches(ranked)
-        if not any(fault.finding.level == self._judged.level for fault in found):
+        if not any(fault.finding.level in (self._judged.level, "error") for fault in found):
             found += self._costly_layers(ranked)
         return sorted(found, key=lambda fault: fault.principal.index)
 
@@ -137,10 +143,19 @@ class Faults:
                 if level == "none" or costs.get(stretch, -np.inf) > grade + _A_QUARTER_DB:
                     is_audible = costs.get(stretch, np.inf) < _AUDIBLE_DB and not is_choice(stretch)
                     level = "warning" if is_audible else "none"
+                elif self._is_beyond_half_rounding(stretch):
+                    level = "error"
             if level != "none" and stretch.match.error >= min(
                 _SURELY_WRONG, _SHARE_OF_THE_WORST * worst
             ):
                 yield self._of_stretch(stretch, self._difference(stretch), level=level)
+
+    def _is_beyond_half_rounding(self, stretch: Stretch) -> bool:
+        """Such a node is wrong, and not just noisy, unless the user has set the limit."""
+        comparison, is_edge = self._comparison, self._judged.case.probe == "edge"
+        has_own_limit = comparison.options.min_snr_db is not None
+        is_far = stretch.match.error > _NO_ROUNDING and not is_choice(stretch)
+        return comparison.kind in narrow.HALVES and is_far and not (has_own_limit or is_edge)
 
     def _is_wrong(self, stretch: Stretch) -> bool:
         match = stretch.match
@@ -163,7 +178,7 @@ class Faults:
             return Differs(rules.WRONG_SHAPE, "gives a wrong shape", f"{got} instead of {want}")
         mismatch = _mismatch(stretch)
         if weight := differing_weight(stretch, reference):
-            return Differs(rules.WRONG_WEIGHTS, "has other weights", weight, mismatch=mismatch)
+            return Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text, mismatch=mismatch)
         ops = ", ".join(dict.fromkeys(op.op for op in stretch.ops if op.root is op and op.reach))
         if _stops_short(stretch):
             detail = f"the file lacks the reference's {match.entry.root.op} after it"
@@ -186,9 +201,10 @@ class Faults:
                     "costs much at the output",
                     f"{detail}, the signal-to-noise ratio is {layer.db:.1f} dB",
                 )
-                if weight := differing_weight(stretch, self._comparison.reference):
-                    outcome = Differs(rules.WRONG_WEIGHTS, "has other weights", weight)
                 advice = f"Keep it wide: {setting_for(stretch)}={list(layer.names_to_exclude)}."
+                if weight := differing_weight(stretch, self._comparison.reference):
+                    outcome = Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text)
+                    advice = _OTHER_QUANTIZED_WEIGHTS
                 yield self._of_stretch(stretch, outcome, level=judged.level, advice=advice)
 
     def _of_stretch(self, stretch: Stretch, outcome: Differs, **fields: Any) -> Fault:
@@ -199,12 +215,28 @@ class Faults:
             finding = self._finding(outcome, **fields)
             return Fault(nodes, stretch.principal, finding, root.module, root.location)
         finding = self._finding(outcome, suspect_locations=home.locations[:_MOST_LINES], **fields)
-        return Fault(nodes, home.principal, finding, home.module, home.location)
+        fault = Fault(nodes, home.principal, finding, home.module, home.location)
+        return self._at_weight(fault, stretch) if outcome.rule is rules.WRONG_WEIGHTS else fault
+
+    def _at_weight(self, fault: Fault, stretch: Stretch) -> Fault:
+        """In a stretch of several layers, the weight tells which one it is."""
+        weight = differing_weight(stretch, self._comparison.reference)
+        layers = [op for op in stretch.ops if op.is_layer and op.reach]
+        own = [op for op in layers if weight and weight.counterpart in _weights_read(op)]
+        if not (weight and own and len(layers) > 1):
+            return fault
+        products = [node for node in stretch.nodes if op_kinds.is_product(node.op_type)]
+        after = self._walk.file.downstream(lambda node: weight.name in node.inputs)
+        principal = next((node for node in products if node.outputs[0] in after), fault.principal)
+        finding = structs.replace(
+            fault.finding, suspect_locations=tuple(filter(None, [own[0].location]))
+        )
+        return Fault(fault.nodes, principal, finding, own[0].module, own[0].location)
 
     def _finding(self, outcome: Differs, **fields: Any) -> Finding:
         case = self._judged.case
         common = {"level": self._judged.level, "probe": case.probe, "trigger": case.trigger}
-        common["party"] = "file" if self._stage == "file" else "runtime"
+        common["party"] = self._comparison.maker if self._stage == "file" else "runtime"
         return outcome.finding(**{"stage": self._stage, **common, **fields})
 
 
@@ -220,6 +252,10 @@ def rejected_nodes(walk: Walk, whole: RuntimeFailure) -> dict[Node, RuntimeFailu
         for node, own in walk.rejections.items()
         if own.kind != "error" or own.text != whole.text or words & {node.name, node.op_type}
     }
+
+
+def _weights_read(op: Entry) -> list[str]:
+    return [each.weight for each in op.inputs]
 
 
 def is_choice(stretch: Stretch) -> bool:

@@ -91,6 +91,10 @@ class ModuleReference:
 
         return run
 
+    def weights_shaped(self, shape: tuple[int, ...]) -> Iterable[Array]:
+        held = _weights(self.model).values()
+        return (tensors.to_array(each) for each in held if each.shape == shape)
+
     def weight(self, entry: Entry) -> Array:
         return entry.value
 

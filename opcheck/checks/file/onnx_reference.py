@@ -142,6 +142,10 @@ class OnnxReference:
 
         return run
 
+    def weights_shaped(self, shape: tuple[int, ...]) -> Iterator[Array]:
+        held = self.file.stored.values()
+        return (self.file.array(each) for each in held if tuple(each.dims) == shape)
+
     def weight(self, entry: Entry) -> Array:
         return self.file.array(self.file.stored[entry.weight])
 

@@ -132,6 +132,10 @@ def _caused_by(fault: Fault, lines: Sequence[Location]) -> Fault:
     return replace(
         fault,
         finding=structs.replace(
-            fault.finding, stage="capture", party="model", suspect_locations=places
+            fault.finding,
+            stage="capture",
+            party="model",
+            suspect_locations=places,
+            advice=baked.ADVICE,
         ),
     )

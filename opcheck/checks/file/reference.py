@@ -38,5 +38,7 @@ class Reference(Protocol):
 
     def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed: ...
 
+    def weights_shaped(self, shape: tuple[int, ...]) -> Iterable[Array]: ...
+
     def weight(self, entry: Entry) -> Array:
         """The values of a stored tensor in a trace."""

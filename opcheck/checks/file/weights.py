@@ -1,6 +1,7 @@
 """Whether a wrong stretch has other weights than the reference's ops."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,16 @@ _MOST_STEPS = 1.0
 _BATCH_NORM_EPSILONS = (1e-5, 1e-3)
 
 
-def differing_weight(stretch: Stretch, reference: Reference) -> str:
-    """In words, the stored tensor that is furthest from its counterpart. Empty if none is."""
+class OtherWeight(NamedTuple):
+    """A stored tensor of the file, the reference's name for it, and how they differ."""
+
+    name: str
+    counterpart: str
+    text: str
+
+
+def differing_weight(stretch: Stretch, reference: Reference) -> OtherWeight | None:
+    """The largest stored tensor that is not its counterpart."""
     file, found = stretch.walk.file, []
     theirs = list(_counterparts(stretch, reference))
     read = dict.fromkeys(name for node in stretch.nodes for name in node.inputs)
@@ -25,12 +34,14 @@ def differing_weight(stretch: Stretch, reference: Reference) -> str:
         if alike and is_float(ours) and not _is_scale(stretch, name):
             error, label = min((_error(ours, array), label) for label, array in alike)
             if error > _STORAGE_ERROR.get(ours.itemsize, np.inf):
-                found.append((ours.size, f"{name} is {error:.2%} off the reference's {label}"))
+                text = f"{name} is {error:.2%} off the reference's {label}"
+                found.append((ours.size, OtherWeight(name, label, text)))
         elif alike and ours.dtype in (np.int8, np.uint8) and ours.ndim > 1:
             steps, label = min((_steps_off(ours, array), label) for label, array in alike)
             if _MOST_STEPS < steps < np.inf:
-                found.append((ours.size, f"{name} is no rounding of the reference's {label}"))
-    return max(found, default=(0, ""))[1]
+                text = f"{name} is no rounding of the reference's {label}"
+                found.append((ours.size, OtherWeight(name, label, text)))
+    return max(found)[1] if found else None
 
 
 def _is_scale(stretch: Stretch, name: str) -> bool:

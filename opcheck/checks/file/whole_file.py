@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file import baked
+from opcheck.checks.file import baked, tables
 from opcheck.checks.file.cases import FileCases
 from opcheck.checks.file.choices import settled
 from opcheck.checks.file.comparison import Comparison, Judged
@@ -12,6 +12,7 @@ from opcheck.checks.file.diagnosis import EVIDENCE, Diagnosis
 from opcheck.checks.file.module_reference import ModuleReference
 from opcheck.checks.file.ranking import Layer
 from opcheck.judge.outcome import Differs, Inconclusive, Match
+from opcheck.onnx_graph import op_kinds
 from opcheck.results import messages, rules
 from opcheck.results.base import Location, number
 from opcheck.results.precision import LayerCost, PrecisionLoss
@@ -65,7 +66,8 @@ def model_result(
     findings: list[Finding] = []
     for each in failures(judged):
         own = next((diagnosis for diagnosis in diagnoses if diagnosis.judged is each), None)
-        findings.append(_finding(each, stage, own, () if findings else baked_lines))
+        lines = () if findings else baked_lines
+        findings.append(_finding(each, stage, comparison.maker, own, lines))
     if isinstance(reference := comparison.reference, ModuleReference):
         findings += baked.forgotten_state(reference)
     if findings:
@@ -105,8 +107,13 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
     options, reference = comparison.options, comparison.reference
     if "materialized" in options.probes:
         yield from cases.other_values()
+        for made in tables.inputs_at_other_rows(reference, comparison.pairing):
+            yield from cases.first_accepted("materialized", [made])
+        if not comparison.kind:
+            yield from cases.larger_values()
         if isinstance(reference, ModuleReference):
-            for inputs in baked.inputs_that_move_them(reference, options.seed):
+            is_ragged = any(n.op_type in op_kinds.SIZED_BY_DATA for n in comparison.file.nodes)
+            for inputs in baked.inputs_that_move_them(reference, options.seed, is_ragged):
                 yield from cases.first_accepted("materialized", [(inputs, "")])
     if "shapes" in options.probes and cases.dimensions:
         count = 0
@@ -123,13 +130,21 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
 
 
 def _finding(
-    judged: Judged, stage: str, diagnosis: Diagnosis | None, baked_lines: Sequence[Location]
+    judged: Judged,
+    stage: str,
+    maker: str,
+    diagnosis: Diagnosis | None,
+    baked_lines: Sequence[Location],
 ) -> Finding:
     outcome, case = judged.outcome, judged.case
     assert isinstance(outcome, Differs)
     rule = rules.MODEL_ERROR if judged.failure else rules.MODEL_MISMATCH
     rule = outcome.rule if outcome.rule is rules.TOO_NOISY else rule
-    faults = [f for f in diagnosis.faults if f.finding.level == judged.level] if diagnosis else []
+    faults = (
+        [f for f in diagnosis.faults if f.finding.level in (judged.level, "error")]
+        if diagnosis
+        else []
+    )
     lines = [*baked_lines, *(fault.location for fault in faults if fault.location)]
     evidence, advice = [EVIDENCE.get(stage, "")], ""
     if baked_lines:
@@ -138,7 +153,7 @@ def _finding(
             f"On these inputs, {baked_lines[0]} gives Python another value than on the example,"
             " and a trace keeps the example's."
         )
-        advice = "Keep that value in a tensor, or export with dynamo=True."
+        advice = baked.ADVICE
     elif faults:
         listed = ", ".join(f"{f.principal.name} ({f.principal.op})" for f in faults[:_MOST_NAMED])
         evidence.append(f"The values part at {listed}{', ...' if faults[_MOST_NAMED:] else '.'}")
@@ -159,7 +174,7 @@ def _finding(
         attribution=" ".join(filter(None, evidence)),
         advice=advice,
         sizes=judged.sizes,
-        party={"file": "file", "capture": "model"}.get(stage, "runtime"),
+        party={"file": maker, "capture": "model"}.get(stage, "runtime"),
         explained_by_nodes=bool(faults) and not baked_lines and not judged.ratios,
         suspects=tuple(fault.principal.name for fault in faults),
         suspect_locations=tuple(dict.fromkeys(lines))[:_MOST_LINES],

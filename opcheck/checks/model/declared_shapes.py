@@ -14,6 +14,11 @@ from opcheck.routes.candidates import OnnxCandidate
 
 Shape = Sequence[int]
 
+_FIX_THE_RANK = (
+    "An ONNX output has one number of axes. Keep that the same at every size, for example by giving"
+    " squeeze its axis."
+)
+
 
 def untrue_shape(shipped: OnnxCandidate, case: Case) -> Failure | None:
     """For a case on which the file gave the right outputs."""
@@ -23,8 +28,11 @@ def untrue_shape(shipped: OnnxCandidate, case: Case) -> Failure | None:
     )
     if case.probe == "edge" or not (difference := contradiction(shipped.model, inputs, outputs)):
         return None
-    fields = {"probe": case.probe, "trigger": case.trigger, "advice": difference.rule.help}
-    return Failure(difference.finding(stage="file", party="file", **fields), difference)
+    declared = zip(shipped.model.graph.outputs, outputs, strict=False)
+    rank_varies = any(v.shape is not None and len(v.shape) != len(shape) for v, shape in declared)
+    advice = _FIX_THE_RANK if rank_varies else difference.rule.help
+    fields = {"probe": case.probe, "trigger": case.trigger, "advice": advice}
+    return Failure(difference.finding(stage="file", party="pytorch", **fields), difference)
 
 
 def contradiction(

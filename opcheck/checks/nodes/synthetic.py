@@ -238,6 +238,7 @@ class MadeUpProbes:
         """Inputs that eager PyTorch rejects are the probe's mistake, not the node's."""
         try:
             output = run_call(call, values)
+            call.select(output)  # A smaller input may give fewer chunks than the graph reads.
         except Exception as error:
             return Inconclusive(rules.NO_VALID_INPUTS, "made-up inputs gave", root_cause(error))
         return NodeCase(call, values, output, self._nodes.tolerance_at(site), may_overflow)

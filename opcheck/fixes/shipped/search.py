@@ -164,11 +164,15 @@ class _Search:
         comparison, diagnosis = self._against(donor, now, judged)
         walk, file = diagnosis.walk, donor.reference.file
         faults = [f for f in diagnosis.faults if f.finding.rule_id != rules.COSTLY_LAYER.id]
-        if targets := graft.targets_after(walk, (node for f in faults for node in f.nodes)):
+        nodes, way_in = [node for fault in faults for node in fault.nodes], walk
+        if judged.failure and not graft.targets_after(walk, nodes):
+            # Nothing is lined up behind a rejected node, but it may be on the example.
+            way_in = self._against(donor, now, now.examination.judged[0])[1].walk
+        if targets := graft.targets_after(way_in, nodes):
             overflow = all(fault.finding.rule_id == rules.HALF_OVERFLOW.id for fault in faults)
             groups = [fault.nodes for fault in faults]
             yield _Proposal(
-                graft.grafted(walk, file, targets), _WIDENED if overflow else _PUT_BACK, groups
+                graft.grafted(way_in, file, targets), _WIDENED if overflow else _PUT_BACK, groups
             )
         if judged.level != "none" and judged.ratios:
             lined_up = (
