@@ -425,3 +425,47 @@ def test_outputs_under_each_others_names_are_called_that():
     report = compare(model, args, traced(model, args, output_names=["cosine", "sine"]))
 
     assert report.status == 1 and "cosine holds sine, sine holds cosine" in str(report)
+
+
+class Positions(nn.Module):
+    def __init__(self, words=300):
+        super().__init__()
+        torch.manual_seed(0)
+        self.places, self.words = nn.Embedding(128, 8), nn.Embedding(words, 8)
+
+    def forward(self, ids):
+        return self.words(ids) + self.places(torch.arange(ids.shape[1]))
+
+
+IDS = (torch.tensor([[5, 1, 7, 3]]),)
+ANY_LENGTH = {"input_names": ["ids"], "dynamic_axes": {"ids": {1: "length"}}}
+
+
+@slow
+def test_stale_positions_are_found_at_the_length_that_reads_them():
+    right = traced(Positions(), IDS, **ANY_LENGTH)
+    stale = with_weight(right, "places.weight", lambda table: table[64:].fill(0))
+
+    assert is_clean(compare(Positions(), IDS, right))
+    assert compare(Positions(), IDS, stale).runs[0].whole_model.findings[0].trigger == "length=65"
+
+
+@slow
+def test_a_file_from_before_the_vocabulary_grew_fails_on_the_new_tokens():
+    model, old = Positions(), Positions(297)
+    old.words.weight.data = model.words.weight.data[:297]
+
+    [fail] = fails(compare(model, IDS, traced(old, IDS)))
+    assert fail.module == "words" and "297" in fail.findings[0].trigger
+
+
+@slow
+def test_the_order_of_a_recurrent_layers_gates_is_not_taken_for_other_weights():
+    def reset_first(model):
+        [flag] = [a for a in nodes(model, "GRU")[0].attribute if a.name == "linear_before_reset"]
+        flag.i = 0
+
+    model, args = nn.GRU(4, 6), (randn(5, 2, 4),)
+    found = fails(compare(model, args, edited(traced(model, args), reset_first)))
+
+    assert {(fail.op, fail.rule_id) for fail in found} == {("onnx.GRU", rules.WRONG_VALUES.id)}

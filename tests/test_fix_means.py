@@ -222,3 +222,13 @@ def test_an_opset_that_conversion_misses_is_reached_by_the_other_exporter():
     values, opset = interface("fixed.onnx")
     assert (values[-1].name, opset) == ("y", 13)
     assert_right(model, randn(4, 3, 5))
+
+
+def test_an_overflow_is_not_just_moved_into_float64():
+    def model(x):
+        return x.cumsum(1).logcumsumexp(1)
+
+    report = fix(model, randn(2, 80).abs() * 3, export={"dynamic_shapes": (({1: "length"},),)})
+
+    assert report.ok
+    assert_right(model, torch.full((2, 500), 2.0))

@@ -8,7 +8,7 @@ from torch import nn
 from opcheck.results import rules
 from tests import files
 from tests.files import IMAGE, LARGE, TOKENS, Net, Outlier, Squares, compare, is_clean, traced
-from tests.support import fails, randn
+from tests.support import Function, fails, randn
 from tests.test_compare import with_weight
 
 slow = pytest.mark.slow
@@ -214,3 +214,15 @@ def test_other_weights_in_an_int8_file_are_placed_at_their_own_layer():
 
     [fail] = fails(compare(model, args, files.dynamic_int8(stale)))
     assert (fail.module, fail.rule_id) == ("0", rules.WRONG_WEIGHTS.id)
+
+
+@slow
+def test_a_norm_that_magnifies_rounding_is_costly_and_not_wrong():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 16), Function(lambda x: x + 100), nn.LayerNorm(16), nn.Linear(16, 4)
+    )
+    args = (randn(8, 16),)
+    report = compare(model, args, files.halved(traced(model, args)))
+
+    assert is_clean(report) and 20 < report.runs[0].precision.layers[0].snr_db < 40

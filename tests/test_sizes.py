@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import opcheck
 from opcheck.checks.model.declared_shapes import contradiction
 from opcheck.checks.model.size_patterns import find_pattern
+from opcheck.probes.shapes import resized_along
 from tests.support import check, fails, op, randn
 
 Dim = torch.export.Dim
@@ -239,3 +240,13 @@ def test_a_dimension_that_takes_only_multiples_is_tried_at_a_larger_one():
     )
 
     assert "width=32" in report.runs[0].whole_model.findings[0].trigger
+
+
+@pytest.mark.parametrize("size", [3, 11, 20])
+def test_a_resized_mask_keeps_its_padding_at_one_end(size):
+    mask = torch.tensor([[1, 1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1, 1]])
+
+    right, left = resized_along(mask, 1, size).tolist()
+
+    assert right == sorted(right, reverse=True) and left == sorted(left)
+    assert len(left) == size and set(left) == {0, 1} and right[0] == 1

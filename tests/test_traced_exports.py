@@ -100,7 +100,7 @@ def test_a_far_branch_between_two_sizes_is_tried_or_named():
     near, far = (opcheck.check(Positions(n).eval(), (randn(9),), **settings) for n in (1026, 9002))
 
     assert near.runs[0].whole_model.findings[0].trigger == "t=1025"
-    assert far.ok and any("another branch from t=9001 on" in text for text in far.runs[0].caveats)
+    assert far.ok and any("at about t=9000" in text for text in far.runs[0].caveats)
 
 
 @slow
@@ -260,3 +260,20 @@ def test_a_branch_that_no_input_flips_is_named():
     report = check(guarded, randn(4))
 
     assert report.ok and "the other side of the branch at" in report.runs[0].caveats[0]
+
+
+def in_steps(x):
+    return torch.cat([x[:, at : at + 128].softmax(1) for at in range(0, x.shape[1], 128)], 1)
+
+
+def by_area(x):
+    return x / 2 if x.shape[0] * x.shape[1] > 4096 else x + 0
+
+
+@slow
+@pytest.mark.parametrize("function", [in_steps, by_area])
+def test_a_step_or_an_area_far_from_the_example_is_tried(function):
+    axes = {"x": {0: "height", 1: "width"}}
+    report = check(function, randn(12, 16), input_names=["x"], dynamic_axes=axes)
+
+    assert report.runs[0].whole_model.rule_id == rules.VALUE_BAKED_IN.id

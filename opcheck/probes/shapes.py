@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from opcheck.exporter.declared_dims import DeclaredDim
+from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.probes.symbols import Sizes, example_sizes, symbolic_parts
 
@@ -282,10 +283,21 @@ def resized_along(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     length = tensor.shape[axis]
     if length == 0:
         return tensor.new_zeros([*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]])
-    resized = tensor.index_select(axis, torch.arange(size, device=tensor.device) % length)
+    positions = torch.arange(size, device=tensor.device)
+    if _is_padding_mask(tensor, axis):  # Repeating it would put padding in the middle.
+        return tensor.index_select(axis, positions * length // max(size, 1))
+    resized = tensor.index_select(axis, positions % length)
     if size > length and tensor.is_floating_point():
         # Exact copies would tie, and would hide a mix-up of rows. Whole numbers may be masks.
         copies = resized.narrow(axis, length, size - length)
         shrunk = copies * (1 - torch.rand(copies.shape) / 8).to(copies)
         copies.copy_(torch.where(copies == copies.round(), copies, shrunk))
     return resized
+
+
+def _is_padding_mask(tensor: torch.Tensor, axis: int) -> bool:
+    """Rows of zeros and ones, each of which changes at most once."""
+    if tensor.ndim != 2 or axis != 1 or tensor.is_complex() or not tensors.has_data(tensor):
+        return False
+    is_binary = ((tensor == 0) | (tensor == 1)).all()
+    return bool(is_binary and ((tensor[:, 1:] != tensor[:, :-1]).sum(1) <= 1).all())

@@ -32,7 +32,8 @@ def costliest(loss: PrecisionLoss) -> list[LayerCost]:
 
 def exclusion(loss: PrecisionLoss) -> str:
     """The converter's argument that keeps the costliest layers wide."""
-    names = list(dict.fromkeys(name for layer in costliest(loss) for name in layer.onnx_nodes))
+    noisy = (layer for layer in costliest(loss) if layer.snr_db != "inf")
+    names = list(dict.fromkeys(name for layer in noisy for name in layer.onnx_nodes))
     keyword = "node_block_list" if loss.kind == "float16" else "nodes_to_exclude"
     return f"{keyword}={names!r}" if names else ""
 

@@ -39,7 +39,7 @@ def mended(
     if not fails:
         return _with(before, Mending(bytes_after=size)), old
 
-    place, tried = fails[0].location, Mending()
+    place, tried, means = fails[0].location, Mending(), _DONE
     if not isinstance(target.model, torch.jit.ScriptModule):
         opset = interface.opset_of(old) if old else settings.get("opset_version")
         settings |= {"dynamo": True, "opset_version": opset, "external_data": False}
@@ -48,6 +48,9 @@ def mended(
         if new and after.ok and not _misses_the_opset(after):
             if old:
                 after, new = _with_the_same_interface(target, options, new, old)
+                means = (
+                    _DONE if new else f"{_DONE}, which is right, but has other inputs or outputs"
+                )
             if new and after.ok:
                 change = Change(
                     op=changes.WHOLE_MODEL,
@@ -59,8 +62,8 @@ def mended(
                 done = (change, *tried.changes)
                 return _with(after, structs.replace(tried, changes=done, **facts)), new
     own = [each for each in tried.unmended if each.op == changes.WHOLE_MODEL]
-    means = (_DONE, *dict.fromkeys(means for each in own for means in each.tried))
-    attempt = Attempt(op=changes.WHOLE_MODEL, location=place, tried=means)
+    others = dict.fromkeys(text for each in own for text in each.tried)
+    attempt = Attempt(op=changes.WHOLE_MODEL, location=place, tried=(means, *others))
     unmended = (attempt, *(each for each in tried.unmended if each not in own))
     return _with(
         before, Mending(unmended=unmended, timed_out=tried.timed_out, bytes_after=size)

@@ -1,6 +1,7 @@
 """Values that leave PyTorch for Python during a run, and that a traced file keeps as constants."""
 
 import contextlib
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,8 @@ _VALUES = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bo
 _LENGTHS = ("__len__", "unbind", "split")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _MOST_CASES = 3
+_STEPPED_RANGE = re.compile(r"\brange\(.+,.+,")
+_LONG_STEP = 1024
 
 ADVICE = (
     "Keep that value in a tensor: choose with torch.where, and use x.shape[0] for len(x). With"
@@ -97,9 +100,16 @@ def forgotten_state(reference: ModuleReference) -> Iterator[Finding]:
 def size_thresholds(reference: ModuleReference) -> list[tuple[int, int]]:
     """Where Python compares a size with a number: that size in the example, and the number."""
     try:
-        return list(dict.fromkeys(reference.oracle.call(_traced_escapes, reference.example)[2]))
+        _, escapes, compared = reference.oracle.call(_traced_escapes, reference.example)
     except Exception:
         return []
+    # A loop in steps makes one turn for every size up to its step.
+    stepped = [
+        (int(value), _LONG_STEP)
+        for line, value in escapes
+        if line and value.isdecimal() and _STEPPED_RANGE.search(line.code)
+    ]
+    return list(dict.fromkeys([*compared, *stepped]))
 
 
 def lines_calling(reference: ModuleReference, function: str) -> list[Location]:

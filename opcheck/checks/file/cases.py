@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 from opcheck.checks.cases import Case
 from opcheck.checks.file.pairing import Pairing
 from opcheck.checks.file.reference import Reference
+from opcheck.checks.file.thresholds import crossings
 from opcheck.checks.model.size_patterns import find_pattern
 from opcheck.checks.module_runs import Rejected
 from opcheck.config.options import Options
@@ -32,8 +34,8 @@ _MOST_GROWTH = 4
 _LONGEST = 520
 _LOUDER = 4
 _MOST_THRESHOLD_CASES = 8
-_FARTHEST_THRESHOLD = 2050
-_MOST_OFFSET = 4
+_FARTHEST = 2050
+_MOST_FAR_BYTES = 32_000_000
 _MADE_UP_NAME = re.compile(r"|\?|None|s\d+|unk__\d+|.*_dynamic_axes_\d+")
 
 
@@ -117,26 +119,27 @@ class FileCases:
     def past_thresholds(self, thresholds: Sequence[tuple[int, int]]) -> Iterator[Case]:
         """For each size that Python compares with a number, a size on the other side."""
         example = {dimension.name: dimension.size for dimension in self.dimensions}
-        # A length is often compared with a few special tokens added.
-        near = sorted(
-            (abs(seen - size), name, number - (seen - size))
-            for (name, size), (seen, number) in itertools.product(example.items(), thresholds)
-            if abs(seen - size) <= _MOST_OFFSET
-        )
-        changes = dict.fromkeys(
-            (name, other)
-            for _, name, limit in near
-            for other in (limit, limit + (1 if example[name] <= limit else -1))
-            if other > 0 and other != example[name]
-        )
-        for name, size in list(changes)[:_MOST_THRESHOLD_CASES]:
-            if size <= max(_FARTHEST_THRESHOLD, _MOST_GROWTH * example[name]):
-                yield from self.first_accepted("shapes", [self._resized({**example, name: size})])
-            elif (name, size - 1) in changes:
-                self.caveats.append(
-                    f"The model may take another branch from {name}={size} on. That was too large"
-                    " to try: give such an input with --inputs."
-                )
+        for change in itertools.islice(crossings(example, thresholds), _MOST_THRESHOLD_CASES):
+            yield from self._far(change)
+
+    def as_long_as(self, length: int) -> Iterator[Case]:
+        """Each dimension but the batch that is shorter than this."""
+        for dimension in self.dimensions:
+            if dimension.size < length and any(axis for _, axis in dimension.axes):
+                yield from self._far({dimension.name: length})
+
+    def _far(self, change: Mapping[str, int]) -> Iterator[Case]:
+        example = {dimension.name: dimension.size for dimension in self.dimensions}
+        growth = math.prod(size / max(example[name], 1) for name, size in change.items())
+        is_small = growth * tensors.byte_size(self._example) <= _MOST_FAR_BYTES
+        if growth <= _MOST_GROWTH or (is_small and max(change.values()) <= _FARTHEST):
+            yield from self.first_accepted("shapes", [self._resized({**example, **change})])
+        elif not self.caveats:
+            listed = ", ".join(f"{name}={size}" for name, size in change.items())
+            self.caveats.append(
+                f"The file may part from the model at about {listed}. That was too large to try:"
+                " give such an input with --inputs."
+            )
 
     def size_pattern(self, failing: Case, is_right: Callable[[Case], bool]) -> SizePattern | None:
         """Of the first dimension that fails on its own."""

@@ -13,7 +13,7 @@ from opcheck.checks.file.comparison import Comparison, Judged, rejected
 from opcheck.checks.file.matching import EXACT
 from opcheck.checks.file.ranking import Layer
 from opcheck.checks.file.stepping import LARGEST_HALF
-from opcheck.checks.file.stretches import Stretch, stretches_of
+from opcheck.checks.file.stretches import Stretch, is_right_when_wide, stretches_of
 from opcheck.checks.file.trace import Entry, as_float, is_float, nearby
 from opcheck.checks.file.walk import Walk
 from opcheck.checks.file.weights import differing_weight
@@ -155,7 +155,9 @@ class Faults:
         comparison, is_edge = self._comparison, self._judged.case.probe == "edge"
         has_own_limit = comparison.options.min_snr_db is not None
         is_far = stretch.match.error > _NO_ROUNDING and not is_choice(stretch)
-        return comparison.kind in narrow.HALVES and is_far and not (has_own_limit or is_edge)
+        if comparison.kind not in narrow.HALVES or not is_far or has_own_limit or is_edge:
+            return False
+        return not is_right_when_wide(stretch, comparison.runner)
 
     def _is_wrong(self, stretch: Stretch) -> bool:
         match = stretch.match
@@ -164,6 +166,9 @@ class Faults:
         if match.error == np.inf:
             return True
         if match.lineage.kind not in ("", *narrow.HALVES):
+            return False
+        is_slight = match.lineage.kind and match.error <= _NO_ROUNDING
+        if is_slight and is_right_when_wide(stretch, self._comparison.runner):
             return False
         tolerance = self._comparison.options.tolerance_for(stretch.principal.op, stretch.module)
         return not tolerance or outside_tolerance(0, *_tensors(stretch), tolerance) != MATCH

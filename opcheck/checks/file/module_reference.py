@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from opcheck.checks.file.recording import Injector, Recorder, Recording
-from opcheck.checks.file.reference import Disturbed
+from opcheck.checks.file.reference import Disturbed, extends
 from opcheck.checks.file.trace import Entry, Trace
 from opcheck.checks.module_runs import Conditions, ModuleRunner, Rejected
 from opcheck.checks.oracle import ModuleOracle
@@ -91,9 +91,9 @@ class ModuleReference:
 
         return run
 
-    def weights_shaped(self, shape: tuple[int, ...]) -> Iterable[Array]:
+    def weights_like(self, shape: Sequence[int]) -> Iterable[Array]:
         held = _weights(self.model).values()
-        return (tensors.to_array(each) for each in held if each.shape == shape)
+        return (tensors.to_array(each) for each in held if extends(each.shape, shape))
 
     def weight(self, entry: Entry) -> Array:
         return entry.value

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opcheck.checks.file.made_up_inputs import inputs_from_shapes
 from opcheck.checks.file.recording import TooMuchToRecord
-from opcheck.checks.file.reference import Disturbed
+from opcheck.checks.file.reference import Disturbed, extends
 from opcheck.checks.file.stepping import Stepper
 from opcheck.checks.file.trace import Entry, Trace
 from opcheck.fx import tensors
@@ -142,9 +142,9 @@ class OnnxReference:
 
         return run
 
-    def weights_shaped(self, shape: tuple[int, ...]) -> Iterator[Array]:
+    def weights_like(self, shape: Sequence[int]) -> Iterator[Array]:
         held = self.file.stored.values()
-        return (self.file.array(each) for each in held if tuple(each.dims) == shape)
+        return (self.file.array(each) for each in held if extends(each.dims, shape))
 
     def weight(self, entry: Entry) -> Array:
         return self.file.array(self.file.stored[entry.weight])

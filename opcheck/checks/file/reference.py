@@ -38,7 +38,12 @@ class Reference(Protocol):
 
     def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed: ...
 
-    def weights_shaped(self, shape: tuple[int, ...]) -> Iterable[Array]: ...
+    def weights_like(self, shape: Sequence[int]) -> Iterable[Array]:
+        """The stored tensors of this shape, or with more rows."""
 
     def weight(self, entry: Entry) -> Array:
         """The values of a stored tensor in a trace."""
+
+
+def extends(shape: Sequence[int], shorter: Sequence[int]) -> bool:
+    return len(shape) > 0 and list(shape[1:]) == list(shorter[1:]) and shape[0] >= shorter[0]

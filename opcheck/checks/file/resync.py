@@ -71,7 +71,7 @@ class Resync:
         for name in suspects[:_MOST_SUSPECTS]:
             self._tried[name] = self._file.producers[name].index
             for pin in self._guesses(name):
-                if confirmed := self._confirmed(pin, last):
+                if not self._comes_later(pin) and (confirmed := self._confirmed(pin, last)):
                     self._pinned.add(confirmed.name)
                     return confirmed
         return None
@@ -86,6 +86,23 @@ class Resync:
         # It is a value of the reference, but maybe not the one that its readers should get.
         outputs = (each for reader in self._file.readers[name] for each in reader.outputs)
         return bool(walk.lineages[name].reach) and not any(each in walk.matches for each in outputs)
+
+    def _comes_later(self, pin: Pin) -> bool:
+        """Whether the value is right as it is, and a later one is already much like the entry.
+
+        A norm gives the same on its own output, so the experiment would pass all the same.
+        """
+        walk, root = self._walk, pin.entry.root
+        match = walk.matches.get(pin.name)
+        if match is None or match.entry.root is root or root.error_of(match.actual) < _NEAR:
+            return False
+        later = (
+            name
+            for node in self._following(pin.name, len(self._file.nodes) - 1)
+            for name in node.outputs
+        )
+        values = (self._stepper.real(n, walk.values[n]) for n in later if n in walk.values)
+        return any(root.error_of(value) < _NEAR for value in values)
 
     def _guesses(self, name: str) -> Iterator[Pin]:
         walk = self._walk

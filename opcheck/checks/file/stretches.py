@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from opcheck.checks.file.matching import Match
-from opcheck.checks.file.trace import Entry, between
+from opcheck.checks.file.matching import ROUNDING, Match
+from opcheck.checks.file.trace import Entry, as_float, between, is_float
 from opcheck.checks.file.walk import Walk
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results.base import Location
+from opcheck.runtimes.protocol import RuntimeFailure
 
 _IDLE = op_kinds.MOVES | op_kinds.ROUNDINGS | op_kinds.SIZE_QUERIES
 
@@ -102,6 +104,21 @@ def stretches_of(walk: Walk) -> list[Stretch]:
         for name in node.outputs
         if name in walk.matches
     ]
+
+
+def is_right_when_wide(stretch: Stretch, runner: PieceRunner) -> bool:
+    """Whether its error is float16's doing: a norm magnifies the rounding of large values."""
+    walk = stretch.walk
+    read = {name for node in stretch.nodes for name in node.inputs} & walk.values.keys()
+    given = {name: walk.values[name] for name in read}
+    for name in read & walk.matches.keys():
+        if is_float(own := given[name]) and own.size == walk.matches[name].entry.value.size:
+            given[name] = as_float(walk.matches[name].entry.value).reshape(own.shape)
+    try:
+        [wide] = runner.run(stretch.nodes, given, [stretch.value], widened=True)
+    except RuntimeFailure:
+        return False
+    return stretch.match.entry.error_of(wide) <= ROUNDING["float16"]
 
 
 def principal_of(nodes: list[Node], walk: Walk) -> Node:

@@ -1,9 +1,11 @@
-"""Inputs that read the rows in which a file's embedding table differs from the reference's.
+"""The rows in which a file's embedding tables differ from the reference's.
 
-An example reads a few rows of thousands, so no run on it can tell a stale table.
+An example reads a few rows of thousands, so no run on it can tell a stale table. But only a run
+decides, since a tool may have folded a scale into the table.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,58 +16,78 @@ from opcheck.checks.file.reference import Reference
 from opcheck.checks.file.trace import as_float, is_float
 from opcheck.fx import tensors
 from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.file import Node
 from opcheck.runtimes.protocol import Array
 
 _ROWS_AT_ONCE = 2048
-_MOST_TABLES = 3
 # By the bytes of an element: how far storage alone moves a row.
 _ROUNDING = {1: 0.7, 2: 1e-2, 4: 1e-4, 8: 1e-4}
+# For each op, the positions of a table and of its ids. None where it takes the first rows.
+_LOOKUPS: dict[str, list[tuple[int, int | None]]] = {
+    "Gather": [(0, 1)],
+    "Slice": [(0, None)],
+    "EmbedLayerNormalization": [(2, 0), (3, None), (4, 1)],
+}
 
 
-def inputs_at_other_rows(reference: Reference, pairing: Pairing) -> Iterator[tuple[list[Any], str]]:
-    """Only a run decides, since a tool may have folded a scale into the table."""
-    found = 0
-    for name, position in _lookups(reference, pairing):
-        ours = pairing.file.array(pairing.file.stored[name])
-        errors = min(
-            (_row_errors(ours, theirs) for theirs in reference.weights_shaped(ours.shape)),
-            key=np.mean,
-            default=np.zeros(1),
-        )
-        if found < _MOST_TABLES and (count := np.sum(errors > _ROUNDING[ours.itemsize])):
-            found += 1
-            inputs, ids = list(reference.example), reference.example[position]
-            worst = np.argsort(-errors)[:count]
-            inputs[position] = torch.from_numpy(np.resize(worst, ids.shape)).to(ids.dtype)
-            yield inputs, f"ids such as {worst[0]}, whose rows of {name} differ"
+@dataclass(frozen=True)
+class StaleRows:
+    table: str
+    rows: Array
+    """The furthest off first."""
+    position: int | None
+    """Of the input that holds the ids. None for a table of positions."""
+
+    def reading_them(self, example: list[Any]) -> tuple[list[Any], str]:
+        assert self.position is not None
+        inputs, ids = list(example), example[self.position]
+        inputs[self.position] = torch.from_numpy(np.resize(self.rows, ids.shape)).to(ids.dtype)
+        return inputs, f"ids such as {self.rows[0]}, whose rows of {self.table} differ"
 
 
-def _lookups(reference: Reference, pairing: Pairing) -> Iterator[tuple[str, int]]:
-    """Each table that is read by an input's own values, and the position of that input."""
+def stale_rows(reference: Reference, pairing: Pairing) -> Iterator[StaleRows]:
+    file = pairing.file
+    for name, position in dict.fromkeys(_lookups(reference, pairing)):
+        ours = file.array(file.stored[name])
+        rounding = _ROUNDING[ours.itemsize]
+        alike = (_row_errors(ours, theirs) for theirs in reference.weights_like(ours.shape))
+        errors = min(alike, key=np.mean, default=np.zeros(1))
+        count = np.sum(errors > rounding)
+        # A table that has nothing in common with this one may be no counterpart at all.
+        if count and (count < len(errors) or (position is not None and len(errors) == len(ours))):
+            yield StaleRows(name, np.argsort(-errors, kind="stable")[:count], position)
+
+
+def _lookups(reference: Reference, pairing: Pairing) -> Iterator[tuple[str, int | None]]:
     file, idle = pairing.file, op_kinds.MOVES | op_kinds.ROUNDINGS
-    for node in file.nodes:
-        if node.op_type != "Gather" or (table := file.stored.get(node.inputs[0])) is None:
-            continue
-        source = node.inputs[1]
+
+    def input_behind(node: Node, slot: int) -> int | None:
+        source = node.proto.input[slot]
         while (maker := file.producers.get(source)) and maker.op_type in idle:
             source = maker.inputs[0]
         position = pairing.inputs.get(source)
-        is_read = position is not None and tensors.is_integer(reference.example[position])
-        if is_read and len(table.dims) == 2 and all(table.dims):
-            yield node.inputs[0], pairing.inputs[source]
+        is_ids = position is not None and tensors.is_integer(reference.example[position])
+        return position if is_ids else None
+
+    for node in file.nodes:
+        for slot, ids in _LOOKUPS.get(node.op_type, ()):
+            name = node.proto.input[slot] if slot < len(node.proto.input) else ""
+            if (table := file.stored.get(name)) and len(table.dims) == 2 and all(table.dims):
+                yield name, None if ids is None else input_behind(node, ids)
 
 
 def _row_errors(ours: Array, theirs: Array) -> Array:
-    """Relative to each row. Quantized rows are compared up to their scale and zero point."""
-    errors = []
+    """For each of their rows. Quantized ones are compared up to their scale and zero point."""
+    errors = np.ones(len(theirs))
     for start in range(0, len(ours), _ROWS_AT_ONCE):
-        own, other = (as_float(each[start : start + _ROWS_AT_ONCE]) for each in (ours, theirs))
+        rows = slice(start, min(start + _ROWS_AT_ONCE, len(ours)))
+        own, other = as_float(ours[rows]), as_float(theirs[rows])
         if not (is_float(ours) and is_float(theirs)):
             own, other = (each - each.mean(1, keepdims=True) for each in (own, other))
             own, other = (each / _lengths(each)[:, None] for each in (own, other))
-        errors.append(_lengths(own - other) / np.maximum(_lengths(other), _lengths(own)))
-        errors[-1][(own == other).all(1)] = 0
-    return np.nan_to_num(np.concatenate(errors), nan=1)
+        error = _lengths(own - other) / np.maximum(_lengths(other), _lengths(own))
+        errors[rows] = np.where((own == other).all(1), 0, error)
+    return np.nan_to_num(errors, nan=1)
 
 
 def _lengths(rows: Array) -> Array:

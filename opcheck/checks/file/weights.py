@@ -31,6 +31,8 @@ def differing_weight(stretch: Stretch, reference: Reference) -> OtherWeight | No
     for name in (name for name in read if name in file.stored):
         ours = file.array(file.stored[name])
         alike = [(label, array) for label, array in theirs if array.size == ours.size > 1]
+        if _is_rearranged(stretch, name, ours, alike) or _is_someone_elses(ours, reference):
+            continue
         if alike and is_float(ours) and not _is_scale(stretch, name):
             error, label = min((_error(ours, array), label) for label, array in alike)
             if error > _STORAGE_ERROR.get(ours.itemsize, np.inf):
@@ -42,6 +44,26 @@ def differing_weight(stretch: Stretch, reference: Reference) -> OtherWeight | No
                 text = f"{name} is no rounding of the reference's {label}"
                 found.append((ours.size, OtherWeight(name, label, text)))
     return max(found)[1] if found else None
+
+
+def _is_rearranged(
+    stretch: Stretch, name: str, ours: Array, alike: list[tuple[str, Array]]
+) -> bool:
+    """ONNX orders the gates of a recurrent layer in its own way."""
+    readers = stretch.walk.file.readers[name]
+    return any(node.op_type in ("LSTM", "GRU") for node in readers) and any(
+        _is_stored_as(np.sort(ours, None), np.sort(theirs, None)) for _, theirs in alike
+    )
+
+
+def _is_someone_elses(ours: Array, reference: Reference) -> bool:
+    """A fused node may hold the scale or the bias of an op that lies outside its stretch."""
+    vectors = reference.weights_like(ours.shape) if ours.ndim == 1 else ()
+    return any(each.shape == ours.shape and _is_stored_as(ours, each) for each in vectors)
+
+
+def _is_stored_as(ours: Array, theirs: Array) -> bool:
+    return is_float(ours) and _error(ours, as_float(theirs)) <= _STORAGE_ERROR.get(ours.itemsize, 0)
 
 
 def _is_scale(stretch: Stretch, name: str) -> bool:

@@ -1,5 +1,6 @@
 """The verdict on the whole file: all the cases, and the words for what they showed."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -20,7 +21,9 @@ from opcheck.results.records import Finding, Result
 from opcheck.support.progress import OnProgress
 
 _MOST_NAMED = 5
+_MOST_TABLES = 3
 _MOST_LINES = 6
+_NOT_NOISE = (rules.WRONG_VALUES.id, rules.WRONG_SHAPE.id, rules.WRONG_WEIGHTS.id)
 
 
 def judge_all(comparison: Comparison, progress: OnProgress) -> list[Judged]:
@@ -36,11 +39,16 @@ def judge_all(comparison: Comparison, progress: OnProgress) -> list[Judged]:
         for case in _made_up(comparison, cases):
             judged.append(judge(case))
             if judged[-1].level == "error":
-                if case.probe == "shapes":
+                # Noise that crosses its limit at some size has no pattern.
+                if case.probe == "shapes" and not _was_noisy_before(judged):
                     pattern = cases.size_pattern(case, comparison.is_roughly_right)
                     judged[-1] = replace(judged[-1], sizes=pattern)
                 break
     return judged
+
+
+def _was_noisy_before(judged: Sequence[Judged]) -> bool:
+    return bool(judged[-1].ratios) and judged[0].level != "none"
 
 
 def failures(judged: Sequence[Judged]) -> list[Judged]:
@@ -107,8 +115,15 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
     options, reference = comparison.options, comparison.reference
     if "materialized" in options.probes:
         yield from cases.other_values()
-        for made in tables.inputs_at_other_rows(reference, comparison.pairing):
-            yield from cases.first_accepted("materialized", [made])
+        for stale in itertools.islice(
+            tables.stale_rows(reference, comparison.pairing), _MOST_TABLES
+        ):
+            if stale.position is None:
+                yield from cases.as_long_as(int(stale.rows.min()) + 1)
+            else:
+                yield from cases.first_accepted(
+                    "materialized", [stale.reading_them(reference.example)]
+                )
         if not comparison.kind:
             yield from cases.larger_values()
         if isinstance(reference, ModuleReference):
@@ -124,7 +139,7 @@ def _made_up(comparison: Comparison, cases: FileCases) -> Iterator[Case]:
             comparison.caveats.append("The reference accepts no other sizes, so none were tried.")
         elif isinstance(reference, ModuleReference):
             yield from cases.past_thresholds(baked.size_thresholds(reference))
-            comparison.caveats += cases.caveats
+    comparison.caveats += cases.caveats
     if "edge" in options.probes:
         yield from cases.edge(is_lossy=bool(comparison.kind))
 
@@ -157,6 +172,12 @@ def _finding(
     elif faults:
         listed = ", ".join(f"{f.principal.name} ({f.principal.op})" for f in faults[:_MOST_NAMED])
         evidence.append(f"The values part at {listed}{', ...' if faults[_MOST_NAMED:] else '.'}")
+    if (
+        not advice
+        and any(fault.finding.rule_id in _NOT_NOISE for fault in faults)
+        and judged.ratios
+    ):
+        advice = "Mend the failing nodes first, then compare again."
     if (
         diagnosis
         and judged.ratios

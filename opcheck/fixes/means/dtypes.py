@@ -31,20 +31,33 @@ def propose_exact(fault: Fault) -> Iterator[Proposal]:
     tried = []
     for dtype, sources in ((result, wider), *_EXACT):
         change = {source: dtype for source in sources if source in present}
-        if change and change not in tried:
+        if change and change not in tried and not (dtype == torch.float64 and _overflows(fault)):
             tried.append(change)
             yield _between_casts(fault, change, f"computed in {tensors.dtype_name(dtype)}")
 
 
 def propose_narrower(fault: Fault) -> Iterator[Proposal]:
     """Last, and each says what it costs. float32 passes only under the user's own tolerance."""
-    present = _data_dtypes(fault) if fault.gives_tensors else ()
+    present = _data_dtypes(fault) if fault.gives_tensors else set()
     if torch.int64 in present:
         done = "computed in float64, which is exact up to 2**53"
         yield _between_casts(fault, {torch.int64: torch.float64}, done)
+    if (floats := present & {*tensors.HALVES, torch.float32}) and _overflows(fault):
+        done = "computed in float64, which can still overflow on far larger values"
+        yield _between_casts(fault, dict.fromkeys(floats, torch.float64), done)
     if torch.float64 in present:
         done = "computed in float32, with that dtype's precision"
         yield _between_casts(fault, {torch.float64: torch.float32}, done)
+
+
+def _overflows(fault: Fault) -> bool:
+    """Then a wider dtype only moves the limit, and any other cure is better."""
+    for inputs in fault.failing:
+        if all(each.isfinite().all() for each in tensors.tensors_in(list(inputs))):
+            outputs = fault.run_exported(inputs) or ()
+            if not all(each.isfinite().all() for each in outputs):
+                return True
+    return False
 
 
 def _data_slots(fault: Fault) -> set[int]:
