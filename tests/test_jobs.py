@@ -106,6 +106,7 @@ def test_a_killed_run_resumes(ending):
     wait_for(lambda: is_gone(starts("b")[0]))
 
     Path("go").touch()
+    pytest.importorskip("setuptools")  # It extends sys.path, here and not in the killed run.
     jobs = [job("a"), job("b", "wait"), job("c")]
     resumed = run(jobs, resume=True)
     assert [len(starts(name)) for name in "abc"] == [1, 2, 1]

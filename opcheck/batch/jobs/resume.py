@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import json
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ class Journal:
     def __init__(self, folder: Path, jobs: Sequence[Job]) -> None:
         self._folder = folder
         self._digest_of = functools.cache(digest_of)
-        packages = sorted({f"{d.name} {d.version}" for d in importlib.metadata.distributions()})
+        packages = _installed_packages()
         self._entries = {job.name: folder / _digest(job, packages) / "log.sarif" for job in jobs}
 
     def recall(self, job: Job) -> Report | None:
@@ -50,6 +51,12 @@ class Journal:
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _installed_packages() -> list[str]:
+    # Importing setuptools puts its private copies on the path, which installs nothing.
+    path = [entry for entry in sys.path if Path(entry).name != "_vendor"]
+    return sorted({f"{d.name} {d.version}" for d in importlib.metadata.distributions(path=path)})
 
 
 def _digest(job: Job, packages: list[str]) -> str:
