@@ -68,9 +68,12 @@ def test_another_file_of_another_opset_is_the_donor_and_external_data_stays_exte
 
 
 @slow
-@pytest.mark.parametrize(("aim", "wide"), [(10, ["layers.2"]), (None, ["layers.2", "layers.0"])])
+@pytest.mark.parametrize(
+    ("aim", "wide"), [(None, ["layers.2"]), (40, ["layers.2", "layers.0", "layers.3"])]
+)
 def test_the_fewest_layers_leave_int8(aim, wide):
-    source = files.dynamic_int8(traced(Outlier(), TOKENS, **OLD))
+    # Weights of the full range saturate on a CPU without VNNI, which would cost further layers.
+    source = files.dynamic_int8(traced(Outlier(), TOKENS, **OLD), reduce_range=True)
     changes = mended(Outlier(), TOKENS, source, min_snr_db=aim).changes
     assert [change.module for change in changes] == wide
     assert ops("fixed.onnx").count("MatMulInteger") == 4 - len(wide)

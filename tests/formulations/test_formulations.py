@@ -110,7 +110,9 @@ def test_its_export_gives_what_the_op_gives_at_every_size(case):
     for function in serving(case):
         with torch.fx.experimental._config.patch(backed_size_oblivious=True):
             program = torch.export.export(
-                Calling(case, function), (case.draw(0),), dynamic_shapes=(dynamic,)
+                Calling(case, function),
+                (case.draw(0),),
+                dynamic_shapes=(dynamic,) if dynamic else None,
             )
         model = ir.to_proto(exporter.translate(exporter.decompose(program)))
         onnx.checker.check_model(model)
