@@ -11,6 +11,8 @@ nox.options.reuse_venv = "yes"
 
 # The release that the figures are for. Where a small CPU build is on offer, pip takes that.
 TORCH = "torch==2.13.0"
+# Playwright 1.66 sends a command that a stock Firefox 153 lacks.
+PLAYWRIGHT_FOR_FIREFOX = "playwright==1.58.*"
 PROJECT = Path(__file__).parent
 
 
@@ -44,7 +46,7 @@ def types(session):
 @nox.session
 def slow(session):
     """The whole corpus with its reproductions, a model over 2 GB, and other long tests."""
-    install(session, "test")
+    install(session, "test", PLAYWRIGHT_FOR_FIREFOX)
     others = ["--ignore=tests/test_pretrained.py", "--ignore=tests/test_executorch.py"]
     session.run("pytest", "-m", "slow", "-n", "2", *others, *session.posargs)
 

@@ -35,8 +35,7 @@ def browser(request):
     variable = f"OPCHECK_{request.param.upper()}"
     if not (executable := os.environ.get(variable) or next(found, None)):
         pytest.skip(f"no {request.param} on the PATH or in {variable}")
-    # This channel drives a stock Firefox, rather than Playwright's patched one. Playwright
-    # 1.66 sends a command that Firefox 153 lacks; 1.58 works.
+    # This channel drives a stock Firefox, rather than Playwright's patched one.
     channel = "moz-firefox" if request.param == "firefox" else None
     with sync_playwright() as playwright:
         yield getattr(playwright, request.param).launch(executable_path=executable, channel=channel)
