@@ -54,6 +54,8 @@ def randn(*shape, dtype=torch.float32):
 def named_as_in_aten(table):
     """Up to 2.10, torch passes over a translation whose parameters are not named like the op's."""
     for target, entry in table.items() if table and torch.__version__ < "2.11" else ():
+        if isinstance(target, torch._ops.HigherOrderOperator):  # It has no schema.
+            continue
         for function in filter(inspect.isfunction, entry if isinstance(entry, list) else [entry]):
             own = inspect.signature(function).parameters.values()
             names = [each.name for each in target._schema.arguments]
