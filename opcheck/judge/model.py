@@ -1,6 +1,7 @@
 """Judging the outputs of many ops, where rounding adds up. docs/verdicts.md gives the method."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from opcheck.judge.compare import (
     wrong_values,
 )
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
+from opcheck.judge.plateaus import Plateaus
 from opcheck.judge.scale import least_mean, local_scale
 from opcheck.judge.shortcuts import within_share_of_each
 from opcheck.results import rules
@@ -111,6 +113,9 @@ class OutputJudge:
         allowed: Tensor = torch.tensor(relative)
         squares, most, longest = torch.zeros_like(error), torch.zeros_like(error), 0.0
         overflowed = torch.zeros_like(error, dtype=torch.bool)
+        plateaus = Plateaus(expected)
+        # The largest of many scattered errors grows with their number.
+        times_typical = max(_TIMES_TYPICAL_MOVEMENT, math.sqrt(2 * math.log(error.numel())))
         for count, other in enumerate(self._same_shaped(index, expected), 1):
             if not expected.isfinite().all():
                 # PyTorch overflows where a runtime that computes in a wider type does not.
@@ -122,12 +127,14 @@ class OutputJudge:
             squares += moved.square()
             most, longest = most.maximum(moved), max(longest, float(moved.norm()))
             typical = (squares / count).maximum(least_mean(_clipped(squares / count))).sqrt_()
-            allowed = relative + (_TIMES_TYPICAL_MOVEMENT * typical).maximum(
-                _TIMES_LARGEST_MOVEMENT * most
-            )
+            allowed = relative + (times_typical * typical).maximum(_TIMES_LARGEST_MOVEMENT * most)
+            plateaus.observe(moved * unit)
+            held = plateaus.excused(error * unit, _TIMES_LARGEST_MOVEMENT)
             # Rounding errors scatter. If all are near their limit, they are something else.
-            if float((error - relative).clamp_(min=0).norm()) > _TIMES_LARGEST_MOVEMENT * longest:
+            beyond = (error - relative).clamp_(min=0).masked_fill_(held, 0)
+            if float(beyond.norm()) > _TIMES_LARGEST_MOVEMENT * longest:
                 allowed = allowed.minimum(relative + _scaled_to(typical, longest))
+            allowed = torch.where(held, allowed.maximum(error), allowed)
             excess = largest(error / allowed)
             if excess <= 1:
                 return _excused(index, error * unit, expected, bool(overflowed.any()))

@@ -17,6 +17,7 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(f"{space}.{name}" for name in spelt for space in ("aten", "prims", "onnx"))
 
 
+_FOLDABLE = _ops("batch_norm native_batch_norm _native_batch_norm_legit_no_training")
 _PLAIN_SUMS = _ops(
     "mm bmm addmm baddbmm addbmm mv addmv matmul linear conv#d convolution dot einsum sum cumsum"
     " mean avg_pool#d"
@@ -93,6 +94,11 @@ def is_opaque(call: Call) -> bool:
 def accumulates(family: str) -> bool:
     """Whether the op adds many terms, in an order that each runtime is free to choose."""
     return family in _ACCUMULATING
+
+
+def is_foldable(family: str) -> bool:
+    """Whether an optimizer may merge the op's parameters into the weights before it."""
+    return family in _FOLDABLE
 
 
 def is_plain_sum(family: str) -> bool:

@@ -88,6 +88,11 @@ class Disturbance:
         is_free = op_traits.rounds_freely(family)
         if is_free and _is_fractional(first):
             first = self._nudged(first, _FREE_EPSILONS * _wide_eps(first) * widen(first).abs())
+        if op_traits.is_foldable(family) and _is_narrow(first):
+            # The merged weights are rounded again, so their error does not shrink with the sum.
+            eps = torch.finfo(first.dtype).eps
+            first = self._nudged(first, eps * _channel_rms(first))
+            others = [self._nudged(x, eps * widen(x).abs()) if _is_narrow(x) else x for x in others]
         output = run([first, *others])
 
         def rounded(result: Any) -> Any:
@@ -162,6 +167,15 @@ def _is_fractional(value: Any) -> bool:
     exact = 1 / torch.finfo(value.dtype).eps
     rounded = (value != value.round()) | ((value.abs() > exact) & value.isfinite())
     return bool(rounded.any())
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def _channel_rms(value: Tensor) -> Tensor:
+    axes = [axis for axis in range(value.dim()) if axis != 1]
+    return magnitudes(value, value.dtype)[0].square().mean(axes, keepdim=True).sqrt_()
 
 
 def _wide_eps(value: Tensor) -> float:

@@ -1,0 +1,57 @@
+"""Float16 convolutions, whose batch norms the optimizer folds and whose ReLUs hide movement."""
+
+import pytest
+import torch
+from torch import nn
+
+from opcheck.judge.model import OutputJudge
+from opcheck.judge.outcome import Differs
+from tests.support import check, randn
+
+
+class Convolutions(nn.Sequential):
+    def __init__(self, seed, fault=0.0):
+        torch.manual_seed(seed)
+        layers = []
+        for inputs, outputs in [(3, 32), *[(32, 32)] * 7, (32, 512)]:
+            norm = nn.BatchNorm2d(outputs, momentum=None)
+            norm.weight.data.uniform_(0.5, 1.5)
+            norm.bias.data.normal_(0, 0.5)
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), norm, nn.ReLU6()]
+        super().__init__(*layers)
+        self.fault = fault
+        with torch.no_grad():
+            self(randn(16, 3, 8, 8))
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.fault * torch.onnx.is_in_onnx_export())
+
+
+def verdict(model):
+    return check(model.half(), randn(2, 3, 8, 8).half()).runs[0].whole_model.verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_folded_batch_norm_is_no_fault(seed):
+    assert verdict(Convolutions(seed)) == "pass"
+
+
+@pytest.mark.slow
+def test_a_small_fault_behind_folded_batch_norms_is_found():
+    assert verdict(Convolutions(0, fault=0.03)) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("leavers", "distance", "is_wrong"), [(3, 0.015, False), (3, 0.1, True), (40, 0.015, True)]
+)
+def test_zeros_of_a_relu_may_move_as_far_and_as_often_as_others_do(leavers, distance, is_wrong):
+    expected = torch.zeros(2, 200, dtype=torch.float16)
+    expected[:, 100:] = 1
+    rounded_otherwise, actual = expected.clone(), expected.clone()
+    rounded_otherwise[0, :4] = 0.01
+    actual[1, 50 : 50 + leavers] = distance
+
+    outcome = OutputJudge([expected], lambda: [[rounded_otherwise]]).compare([actual])
+
+    assert isinstance(outcome, Differs) == is_wrong
