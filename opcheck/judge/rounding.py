@@ -170,7 +170,7 @@ def _is_fractional(value: Any) -> bool:
 
 
 def _is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return isinstance(value, Tensor) and value.dtype in tensors.HALVES
 
 
 def _channel_rms(value: Tensor) -> Tensor:

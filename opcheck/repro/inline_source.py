@@ -61,11 +61,11 @@ def _definition(name: str, value: Any, pieces: dict[str, str]) -> str:
     if value is None or type(value) in (bool, int, float, str):
         return f"{name} = {value!r}"
     if not (inspect.isfunction(value) or inspect.isclass(value)):
-        raise NotStandalone(f"its code uses `{name}`, which a script cannot carry")
+        raise _cannot_carry(name)
     if available:
         return f"from {home} import {value.__name__}" + f" as {name}" * (name != value.__name__)
     if name != value.__name__:
-        raise NotStandalone(f"its code uses `{name}`, which a script cannot carry")
+        raise _cannot_carry(name)
     try:
         text = textwrap.dedent(inspect.getsource(value)).strip()
         tree = ast.parse(text)
@@ -82,5 +82,9 @@ def _definition(name: str, value: Any, pieces: dict[str, str]) -> str:
         if used in scope:
             _define(used, scope[used], pieces)
         elif not hasattr(builtins, used):
-            raise NotStandalone(f"its code uses `{used}`, which a script cannot carry")
+            raise _cannot_carry(used)
     return text
+
+
+def _cannot_carry(name: str) -> NotStandalone:
+    return NotStandalone(f"its code uses `{name}`, which a script cannot carry")
