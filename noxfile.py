@@ -47,7 +47,7 @@ def types(session):
 def slow(session):
     """The whole corpus with its reproductions, a model over 2 GB, and other long tests."""
     install(session, "test", PLAYWRIGHT_FOR_FIREFOX)
-    others = ["--ignore=tests/test_pretrained.py", "--ignore=tests/test_executorch.py"]
+    others = ["--ignore=tests/checks/test_pretrained.py", "--ignore=tests/api/test_executorch.py"]
     session.run("pytest", "-m", "slow", "-n", "2", *others, *session.posargs)
 
 
@@ -55,7 +55,7 @@ def slow(session):
 def models(session):
     """Pretrained models from huggingface.co."""
     install(session, "test,models")
-    session.run("pytest", "-m", "slow", "tests/test_pretrained.py", *session.posargs)
+    session.run("pytest", "-m", "slow", "tests/checks/test_pretrained.py", *session.posargs)
 
 
 @nox.session
@@ -127,8 +127,8 @@ def oldest(session):
 def portable(session):
     """The tests for Windows and macOS: processes, paths, logs, and a check from end to end."""
     install(session, "test")
-    files = [f"tests/test_{name}.py" for name in ("sarif", "diff", "settings")]
-    session.run("pytest", "-m", "", "tests/test_systems.py", *session.posargs)
+    files = ["tests/reporting/test_sarif.py", "tests/baselines", "tests/config"]
+    session.run("pytest", "-m", "", "tests/isolation/test_systems.py", *session.posargs)
     session.run("pytest", *files, *session.posargs)
 
 
@@ -138,14 +138,16 @@ def gpu_wheel(session):
     install(session, "test")
     folder = Path(session.create_tmp()).absolute() / "gpu"
     session.install("--no-deps", "--upgrade", "--target", str(folder), "onnxruntime-gpu")
-    session.run("pytest", "-m", "", "tests/test_devices.py", env={"OPCHECK_GPU_WHEEL": str(folder)})
+    session.run(
+        "pytest", "-m", "", "tests/runtimes/test_devices.py", env={"OPCHECK_GPU_WHEEL": str(folder)}
+    )
 
 
 @nox.session
 def executorch(session):
     """A real edge program, in an environment of its own."""
     install(session, "test", "executorch==1.4.1")
-    session.run("pytest", "-m", "slow", "tests/test_executorch.py")
+    session.run("pytest", "-m", "slow", "tests/api/test_executorch.py")
 
 
 @nox.session

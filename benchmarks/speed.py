@@ -27,7 +27,7 @@ from opcheck.checks.record import RunRecord
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.program import Program
 from opcheck.isolation.quiet import quiet
-from opcheck.routes.dynamo import OnnxLowering
+from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.worker.client import Worker
 
 MODELS = ("resnet50", "bert", "gpt2", "whisper_tiny")

@@ -11,8 +11,8 @@ import torch
 from opcheck import Report
 from opcheck.baselines.diff import compared
 from tests.drawn import mended, quantized
+from tests.reporting.test_sarif import TABLE, Mixed
 from tests.support import Mlp, check, randn
-from tests.test_sarif import TABLE, Mixed
 
 # This rule would fetch every URL in the log.
 OFFLINE = """<Properties>

@@ -27,7 +27,7 @@ from opcheck.support.errors import InputError
 from opcheck.support.progress import OnProgress
 
 if TYPE_CHECKING:
-    from opcheck.routes.shipment import Shipment
+    from opcheck.models.shipment import Shipment
 
 # Below this, loading the whole model takes less time than starting a worker for it.
 _LEAST_BYTES_FOR_OWN_WORKER = 32_000_000
@@ -142,7 +142,7 @@ class _Session:
             return own_error_report(self._target, self._each_runtime, error)
 
     def _shipment(self, outcome: Any) -> "Shipment":
-        from opcheck.routes.shipment import shipment_of
+        from opcheck.models.shipment import shipment_of
 
         if outcome is None:
             return RuntimeError("nothing was exported")

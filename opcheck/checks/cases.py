@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.module_runs import Rejected
 from opcheck.checks.oracle import Oracle
 from opcheck.config.options import Options
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.inputs import crash_guard, edge
+from opcheck.inputs.materialized import Materializer
+from opcheck.inputs.other_values import other_values
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.link import Died
-from opcheck.probes import crash_guard, edge
-from opcheck.probes.materialized import Materializer
-from opcheck.probes.other_values import other_values
-from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.symbols import Sizes
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.module_runs import Rejected
 from opcheck.support.errors import InputError
 
 _MOST_EDGE_DRAWS = 12

@@ -3,17 +3,17 @@
 import time
 
 from opcheck.checks.cases import Cases
-from opcheck.checks.exact_lines import recapture
-from opcheck.checks.failure import Failure, changed
-from opcheck.checks.model.bisect import MOST_SUSPECTS
 from opcheck.checks.model.sizes import SizeSearch, is_of_size
 from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.nodes.examination import Examination
 from opcheck.checks.oracle import Oracle
 from opcheck.fx import source
-from opcheck.probes.shapes import DynamicAxes
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
-from opcheck.routes.subject import Subject
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.locate.failure import Failure, changed
+from opcheck.locate.fx.bisect import MOST_SUSPECTS
+from opcheck.locate.fx.exact_lines import recapture
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 
 

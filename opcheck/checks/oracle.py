@@ -7,18 +7,18 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from opcheck.checks.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments, split_arguments
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.fx.trace import Trace
+from opcheck.inputs.other_values import other_values
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.isolation.snapshot import Copies, Pristine, Request
 from opcheck.judge.rounding import DISTURBED_RUNS, graph_noise
-from opcheck.probes.other_values import other_values
+from opcheck.models.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
 from opcheck.support.errors import InputError, root_cause
 
 Limits = tuple[float, float] | None

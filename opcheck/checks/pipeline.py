@@ -4,14 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from opcheck.checks import blockers
 from opcheck.checks.cases import Case, Cases
 from opcheck.checks.explain import explain
-from opcheck.checks.failure import Failure, party_of
 from opcheck.checks.model import pitfalls
 from opcheck.checks.model.sizes import assumption_cases, bound_cases, doubled_cases
 from opcheck.checks.model.whole_model import WholeModel
-from opcheck.checks.module_runs import Rejected
 from opcheck.checks.nodes.activations import walk
 from opcheck.checks.nodes.examination import Examination
 from opcheck.checks.nodes.runner import NodeRunner
@@ -22,15 +19,18 @@ from opcheck.checks.record import RunRecord
 from opcheck.fx import source, tensors
 from opcheck.fx.describe import describe_program
 from opcheck.fx.program import Program
+from opcheck.inputs import edge
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.snapshot import Pristine
 from opcheck.judge import op_traits
 from opcheck.judge.outcome import Differs, Inconclusive
-from opcheck.probes import edge
-from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.symbols import Sizes
+from opcheck.locate import blockers
+from opcheck.locate.failure import Failure, party_of
+from opcheck.models.module_runs import Rejected
+from opcheck.models.route import ExportFailure, Route
+from opcheck.models.subject import Subject
 from opcheck.results import messages, rules
-from opcheck.routes.route import ExportFailure, Route
-from opcheck.routes.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.progress import OnProgress, no_progress

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate, map_arg
 
+from opcheck.exporter.private import HigherOrderOperator, OpOverload, OpOverloadPacket
 from opcheck.fx import tensors
 
 
@@ -79,7 +80,7 @@ class Call:
 
     @property
     def is_control_flow(self) -> bool:
-        return isinstance(self.target, torch._ops.HigherOrderOperator)
+        return isinstance(self.target, HigherOrderOperator)
 
     def bind(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         bound = self.map_arguments(lambda a: values[a.index] if isinstance(a, Slot) else a)
@@ -136,9 +137,9 @@ def is_assertion(op: str) -> bool:
 
 def op_name(target: Any) -> str:
     """A dotted name, never an address."""
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
-    if isinstance(target, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, str | OpOverload | OpOverloadPacket):
         return str(target)
     module = getattr(target, "__module__", None) or "builtins"
     return f"{module.lstrip('_')}.{getattr(target, '__name__', type(target).__name__)}"

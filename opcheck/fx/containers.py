@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from opcheck.exporter.private import pytree
 
 _KEPT_WHOLE = (type, types.ModuleType, enum.Enum, torch.Tensor, torch.ScriptObject)
 

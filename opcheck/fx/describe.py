@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.passes.shape_prop import TensorMetadata
-from torch.utils import _pytree as pytree
 
+from opcheck.exporter.private import pytree
 from opcheck.fx import source, tensors
 from opcheck.fx.call import op_name
 from opcheck.fx.program import Program

@@ -6,9 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
 
+from opcheck.exporter.private import FakeTensor, pytree
 from opcheck.results.records import ValueInfo
 
 HALVES = (torch.float16, torch.bfloat16)

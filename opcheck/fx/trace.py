@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opcheck.exporter.private import TorchDispatchMode
 from opcheck.fx import tensors
 from opcheck.fx.call import is_assertion
 from opcheck.fx.graph import Evaluate, Site, run_call

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from opcheck.exporter.private import pytree
 from opcheck.isolation.forking import Fork, can_fork
 from opcheck.isolation.helper import Helper
 from opcheck.isolation.link import Died, Link

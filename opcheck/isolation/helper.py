@@ -24,8 +24,8 @@ import cloudpickle
 import numpy as np
 import psutil
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from opcheck.exporter.private import FakeTensor, HigherOrderOperator, OpOverload, OpOverloadPacket
 from opcheck.isolation import forking
 from opcheck.isolation.link import Link
 from opcheck.isolation.modes import Modes
@@ -102,9 +102,9 @@ def call_thawed(content: bytes, function: Callable[[Any], Any]) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch._ops.HigherOrderOperator):
+        if isinstance(value, HigherOrderOperator):
             return _op_named, (f"higher_order.{value.name()}",)
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(value, OpOverload | OpOverloadPacket):
             return _op_named, (str(value),)
         if isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, saved := io.BytesIO())

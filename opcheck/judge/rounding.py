@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opcheck.exporter.private import TorchDispatchMode, pytree
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Evaluate, Site, eager, run_call

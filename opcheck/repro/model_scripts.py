@@ -15,12 +15,12 @@ from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
 from opcheck.fx.trace import values_at
+from opcheck.inputs.materialized import ordinary
 from opcheck.judge.compare import magnitudes
-from opcheck.probes.materialized import ordinary
+from opcheck.models.subject import Subject
 from opcheck.repro import script as scripts
 from opcheck.repro.inline_source import NotStandalone
 from opcheck.repro.script import Name, Script
-from opcheck.routes.subject import Subject
 
 LARGEST_BYTES = 32_000_000
 _STEPS_BACK = (0, 2, 8, 32)

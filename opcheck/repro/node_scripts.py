@@ -12,10 +12,10 @@ from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.call import Call
 from opcheck.fx.graph import run_call
+from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.forking import isolated
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs
-from opcheck.probes.symbols import Sizes
 from opcheck.repro import script as scripts
 from opcheck.repro import shrink
 from opcheck.repro.inline_source import NotStandalone

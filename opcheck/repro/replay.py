@@ -16,10 +16,10 @@ from opcheck.isolation.link import Died
 from opcheck.judge.compare import align, outside_tolerance
 from opcheck.judge.model import gravest
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
+from opcheck.models.candidates import as_difference, feeds_for
 from opcheck.repro import folder
 from opcheck.repro.script import Script
 from opcheck.results import rules
-from opcheck.routes.candidates import as_difference, feeds_for
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause

@@ -10,17 +10,17 @@ import torch
 from msgspec.structs import replace
 
 from opcheck.checks.cases import Case
-from opcheck.checks.failure import Failure, key_of
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Tolerance
 from opcheck.exporter.lowering import Lowered
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.inputs.symbols import symbols_in
 from opcheck.judge.model import relative_allowance
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs
-from opcheck.probes.symbols import symbols_in
+from opcheck.locate.failure import Failure, key_of
 from opcheck.repro import folder, model_scripts, node_scripts, replay
 from opcheck.repro import script as scripts
 from opcheck.repro.inline_source import NotStandalone

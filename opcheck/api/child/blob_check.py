@@ -3,23 +3,23 @@
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from opcheck.api.targets import Target
 from opcheck.checks.cases import Case
 from opcheck.checks.model.compare import Comparison
-from opcheck.checks.module_runs import Rejected
 from opcheck.checks.oracle import ModuleOracle, Oracle, ProgramOracle
 from opcheck.config.options import Options
 from opcheck.exporter import fx_packing
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments, split_arguments
 from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.program import Program
+from opcheck.inputs.symbols import example_sizes
 from opcheck.judge.outcome import Differs, Inconclusive
-from opcheck.probes.symbols import example_sizes
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT, FxCandidate, Host, as_difference
+from opcheck.models.module_runs import Rejected
 from opcheck.results import rules
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, FxCandidate, Host, as_difference
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker

@@ -11,7 +11,6 @@ import torch
 
 from opcheck.api.targets import Target
 from opcheck.checks.blocked.report import add_cure_for_sizes, check_blocked, explain_bad_input
-from opcheck.checks.module_runs import ModuleRunner
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked, check_export
 from opcheck.checks.record import RunRecord
@@ -25,15 +24,16 @@ from opcheck.isolation.forking import can_fork
 from opcheck.isolation.helper import NotPortable
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Copies, Pristine, Request
+from opcheck.models.arrival import Arrival
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
+from opcheck.models.dynamo import DynamoRoute
+from opcheck.models.module_runs import ModuleRunner
+from opcheck.models.openvino_fx import FxRoute
+from opcheck.models.route import Route
+from opcheck.models.shipment import Shipment
+from opcheck.models.subject import Subject
 from opcheck.report import Report, joined
 from opcheck.repro.writer import add_reproductions
-from opcheck.routes.arrival import Arrival
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host
-from opcheck.routes.dynamo import DynamoRoute
-from opcheck.routes.openvino_fx import FxRoute
-from opcheck.routes.route import Route
-from opcheck.routes.shipment import Shipment
-from opcheck.routes.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause

@@ -8,10 +8,10 @@ from opcheck.api.targets import Target
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.exporter import compat
-from opcheck.fixes.search import Outcome, Search
 from opcheck.isolation.forking import can_fork
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Copies, Pristine, Snapshot
+from opcheck.mend.search import Outcome, Search
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, root_cause
 

@@ -22,7 +22,7 @@ def mend_file(
     origin: Location | None,
 ) -> Report:
     """Writes the best file that is reached to ``scratch``, and reports on that file."""
-    from opcheck.fixes.shipped import search
+    from opcheck.mend.shipped import search
 
     request = request_for(Target(reference, args, {"kwargs": kwargs}, origin=origin), source)
     return report_from_apart(search.mend_file, replace(request, name=name), options, scratch)

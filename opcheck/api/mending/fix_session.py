@@ -23,7 +23,7 @@ from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable
 
 if TYPE_CHECKING:
-    from opcheck.fixes.search import Outcome
+    from opcheck.mend.search import Outcome
 
 
 def mend_export(

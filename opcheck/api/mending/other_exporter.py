@@ -14,13 +14,13 @@ from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.exporter.declared_dims import as_traced_export
 from opcheck.exporter.steps import Exporter
-from opcheck.fixes import changes, interface
-from opcheck.fixes.search import Outcome
-from opcheck.fixes.timing import size_of
+from opcheck.mend import changes, interface
+from opcheck.mend.search import Outcome
+from opcheck.mend.timing import size_of
+from opcheck.models.subject import Subject
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.mending import Attempt, Change, Mending
-from opcheck.routes.subject import Subject
 
 _DONE = "exported with dynamo=True, in place of TorchScript"
 _SNIPPET = "torch.onnx.export(..., dynamo=True)"

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.utils import _pytree as pytree
 
 from opcheck.batch.sweep import mending
 from opcheck.batch.sweep.samples import Sample, samples_of
@@ -14,17 +13,18 @@ from opcheck.checks.nodes.program import check_program
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Exporter
-from opcheck.fixes.builds import Blocked, Builder
-from opcheck.fixes.plan import Plan
 from opcheck.fx import source, tensors
 from opcheck.isolation.quiet import quiet
+from opcheck.mend.builds import Blocked, Builder
+from opcheck.mend.plan import Plan
+from opcheck.models.dynamo import OnnxLowering
+from opcheck.models.route import ExportFailure
+from opcheck.models.subject import Subject
 from opcheck.report import Report
 from opcheck.results import messages
 from opcheck.results.records import Result, Sweep
-from opcheck.routes.dynamo import OnnxLowering
-from opcheck.routes.route import ExportFailure
-from opcheck.routes.subject import Subject
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause
 

@@ -7,16 +7,16 @@ from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.verdicts import Verdicts
 from opcheck.checks.record import RunRecord
 from opcheck.exporter.kept_calls import origin_of
-from opcheck.fixes import changes, graph_search
-from opcheck.fixes.builds import Blocked, Builder
-from opcheck.fixes.call_search import Workshop
-from opcheck.fixes.clock import Clock, OutOfTime
-from opcheck.fixes.node_search import NodeSearch
 from opcheck.fx.graph import Site
-from opcheck.probes.shapes import DynamicAxes
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.mend import changes, graph_search
+from opcheck.mend.builds import Blocked, Builder
+from opcheck.mend.call_search import Workshop
+from opcheck.mend.clock import Clock, OutOfTime
+from opcheck.mend.node_search import NodeSearch
+from opcheck.models.dynamo import OnnxLowering
 from opcheck.results import messages, rules
 from opcheck.results.records import Result
-from opcheck.routes.dynamo import OnnxLowering
 
 
 def cures(builder: Builder, verdicts: Verdicts, record: RunRecord) -> dict[Site, str]:

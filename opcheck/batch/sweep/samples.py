@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opcheck.batch.sweep.extra_samples import EXTRA_ARGUMENTS
+from opcheck.exporter.private import TorchDispatchMode, pytree
 from opcheck.fx import tensors
 from opcheck.isolation.quiet import quiet
 from opcheck.support.errors import InputError

@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from opcheck.checks.blocked.trial import Trial, is_right, is_right_when_traced
-from opcheck.checks.blockers import Blocker, Kind, registration
 from opcheck.config.options import Options
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import containers, source, tensors
+from opcheck.inputs.shapes import resized_along
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
-from opcheck.probes.shapes import resized_along
+from opcheck.locate.blockers import Blocker, Kind, registration
+from opcheck.models.by_module import EagerRun, ModuleCall, run_eagerly
+from opcheck.models.subject import Subject
 from opcheck.results.cures import STRICT, TRACED, Cure
-from opcheck.routes.by_module import EagerRun, ModuleCall, run_eagerly
-from opcheck.routes.subject import Subject
 from opcheck.support import debug
 
 _MOST_FLIPS = 16

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from opcheck.checks import blockers
-from opcheck.checks.blockers import Blocker
 from opcheck.exporter.declared_dims import DeclaredDim, declared_dims
 from opcheck.exporter.observed import InputAxis
 from opcheck.fx import containers, tensors
+from opcheck.locate import blockers
+from opcheck.locate.blockers import Blocker
+from opcheck.models.subject import Subject
 from opcheck.results.base import Location
-from opcheck.routes.subject import Subject
 
 
 class Unfit(Exception):

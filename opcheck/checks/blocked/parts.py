@@ -13,10 +13,10 @@ from opcheck.checks.record import RunRecord
 from opcheck.fx import source
 from opcheck.fx.describe import describe_program
 from opcheck.fx.program import Program
-from opcheck.probes.shapes import DynamicAxes
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.models.by_module import ModuleCall
 from opcheck.results import messages, rules
 from opcheck.results.records import GraphNode
-from opcheck.routes.by_module import ModuleCall
 
 
 def check_part(part: Part, runner: NodeRunner, record: RunRecord, checked: Checked) -> None:

@@ -6,18 +6,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
-from torch.utils import _pytree as pytree
 
-from opcheck.checks import blockers
 from opcheck.checks.blocked import inputs
 from opcheck.checks.blocked.cures import find_cure
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
 from opcheck.checks.blocked.rescue import Rescue
-from opcheck.checks.blockers import Blocker, Kind
 from opcheck.checks.cases import Case
-from opcheck.checks.failure import Failure, changed, party_of
 from opcheck.checks.model.sizes import is_of_size
-from opcheck.checks.module_runs import Rejected
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked
@@ -26,14 +21,19 @@ from opcheck.config.options import Options
 from opcheck.exporter import fx_packing
 from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.exporter.observed import InputAxis
+from opcheck.exporter.private import pytree
 from opcheck.fx import source, tensors
 from opcheck.judge.outcome import Differs
+from opcheck.locate import blockers
+from opcheck.locate.blockers import Blocker, Kind
+from opcheck.locate.failure import Failure, changed, party_of
+from opcheck.models.by_module import EagerRun, run_eagerly
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.dynamo import OnnxLowering
+from opcheck.models.module_runs import Rejected
+from opcheck.models.openvino_fx import FxLowering
+from opcheck.models.subject import Subject
 from opcheck.results import messages, rules
-from opcheck.routes.by_module import EagerRun, run_eagerly
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
-from opcheck.routes.dynamo import OnnxLowering
-from opcheck.routes.openvino_fx import FxLowering
-from opcheck.routes.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, root_cause

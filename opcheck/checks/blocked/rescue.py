@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opcheck.checks import blockers
-from opcheck.checks.blockers import Blocker
 from opcheck.exporter.draft import Draft, LeftOut, capture_draft, tidy
 from opcheck.exporter.observed import Guard, InputAxis
 from opcheck.fx import source
+from opcheck.locate import blockers
+from opcheck.locate.blockers import Blocker
+from opcheck.models.by_module import EagerRun, ModuleCall, skipped
 from opcheck.results.base import Location
-from opcheck.routes.by_module import EagerRun, ModuleCall, skipped
 from opcheck.support.errors import causes
 
 _MOST_TRIES = 12

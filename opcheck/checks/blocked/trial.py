@@ -22,12 +22,12 @@ from opcheck.exporter.step_hook import graphs_of_export
 from opcheck.exporter.steps import Arguments, Exporter
 from opcheck.fx import source
 from opcheck.fx.program import Program
+from opcheck.models.by_module import ModuleCall, skipped
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
+from opcheck.models.dynamo import DynamoRoute
+from opcheck.models.subject import Subject
 from opcheck.report import Report
 from opcheck.results.base import Location
-from opcheck.routes.by_module import ModuleCall, skipped
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT, Host
-from opcheck.routes.dynamo import DynamoRoute
-from opcheck.routes.subject import Subject
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.progress import no_progress
 

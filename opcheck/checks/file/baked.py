@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opcheck.checks.file.module_reference import ModuleReference
-from opcheck.checks.module_runs import Conditions, ModuleRunner
 from opcheck.fx import source, tensors
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
+from opcheck.models.module_reference import ModuleReference
+from opcheck.models.module_runs import Conditions, ModuleRunner
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding

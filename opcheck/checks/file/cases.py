@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file.pairing import Pairing
-from opcheck.checks.file.reference import Reference
-from opcheck.checks.file.thresholds import crossings
-from opcheck.checks.model.size_patterns import find_pattern
-from opcheck.checks.module_runs import Rejected
 from opcheck.config.options import Options
 from opcheck.fx import tensors
+from opcheck.inputs import edge
+from opcheck.inputs.other_values import other_values
+from opcheck.inputs.shapes import resized_along
+from opcheck.inputs.thresholds import crossings
 from opcheck.isolation.link import Died
+from opcheck.locate.size_patterns import find_pattern
+from opcheck.models.module_runs import Rejected
+from opcheck.models.pairing import Pairing
+from opcheck.models.reference import Reference
 from opcheck.onnx_graph.file import declared_shape
-from opcheck.probes import edge
-from opcheck.probes.other_values import other_values
-from opcheck.probes.shapes import resized_along
 from opcheck.results.cures import SizePattern
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.errors import InputError

@@ -10,22 +10,23 @@ from typing import Any
 from torch import Tensor
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file import loudness, pairing, random_outputs
-from opcheck.checks.file.lineup import LineUp
-from opcheck.checks.file.matching import EXACT
-from opcheck.checks.file.reference import Reference
-from opcheck.checks.file.stepping import Stepper
-from opcheck.checks.file.trace import Trace
-from opcheck.checks.file.walk import Walk
+from opcheck.checks.file import loudness, random_outputs
 from opcheck.config.options import Options
 from opcheck.judge.compare import align
 from opcheck.judge.model import OutputJudge, gravest
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
+from opcheck.locate.file.lineup import LineUp
+from opcheck.locate.file.matching import EXACT
+from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.walk import Walk
+from opcheck.models import pairing
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.reference import Reference
+from opcheck.models.trace import Trace
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import rules
 from opcheck.results.cures import SizePattern
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.support.errors import InputError
 from opcheck.support.progress import OnProgress

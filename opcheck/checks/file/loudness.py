@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opcheck.checks.file.trace import Entry
 from opcheck.fx import tensors
+from opcheck.models.trace import Entry
 from opcheck.onnx_graph import narrow
 from opcheck.results.base import number
 from opcheck.results.precision import OutputNoise

@@ -5,19 +5,20 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from opcheck.checks.file import baked, verdicts, whole_file
+from opcheck.checks.file import baked, whole_file
 from opcheck.checks.file.cases import real_case
 from opcheck.checks.file.comparison import Comparison, Judged
-from opcheck.checks.file.diagnosis import Diagnosis, Ranks, diagnose, loss_in_the_runtime, stage_of
-from opcheck.checks.file.faults import Fault
-from opcheck.checks.file.module_reference import ModuleReference
-from opcheck.checks.file.onnx_reference import DoesNotLoad
-from opcheck.checks.file.recording import TooMuchToRecord
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
+from opcheck.locate.file import verdicts
+from opcheck.locate.file.diagnosis import Diagnosis, Ranks, diagnose, loss_in_the_runtime, stage_of
+from opcheck.locate.file.faults import Fault
+from opcheck.models.module_reference import ModuleReference
+from opcheck.models.onnx_reference import DoesNotLoad
+from opcheck.models.recording import TooMuchToRecord
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner

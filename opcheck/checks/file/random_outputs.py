@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file.pairing import Pairing
-from opcheck.checks.file.reference import Reference
 from opcheck.judge import distribution
 from opcheck.judge.model import gravest
 from opcheck.judge.outcome import Outcome
+from opcheck.models.pairing import Pairing
+from opcheck.models.reference import Reference
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import Optimization
 

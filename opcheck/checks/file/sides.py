@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from opcheck.checks.file.module_reference import ModuleReference
-from opcheck.checks.file.onnx_reference import OnnxReference
-from opcheck.checks.file.reference import Reference
 from opcheck.checks.file.request import FileCheck
-from opcheck.checks.file.trace import Trace
 from opcheck.config.options import Options
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.module_reference import ModuleReference
+from opcheck.models.onnx_reference import OnnxReference
+from opcheck.models.reference import Reference
+from opcheck.models.trace import Trace
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
-from opcheck.routes.candidates import TIMES_NODE_TIMEOUT
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError

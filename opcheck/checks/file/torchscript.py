@@ -12,7 +12,6 @@ import torch
 
 from opcheck.checks.file import baked
 from opcheck.checks.file.cases import real_case
-from opcheck.checks.file.module_reference import ModuleReference
 from opcheck.checks.file.pipeline import check_file
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.record import RunRecord
@@ -20,6 +19,7 @@ from opcheck.config.options import Options
 from opcheck.fx import source
 from opcheck.isolation.forking import isolated
 from opcheck.judge.outcome import Inconclusive
+from opcheck.models.module_reference import ModuleReference
 from opcheck.report import Report
 from opcheck.results import messages, rules
 from opcheck.results.base import Location

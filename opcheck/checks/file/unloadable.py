@@ -2,15 +2,15 @@
 
 import torch
 
-from opcheck.checks.file import verdicts
 from opcheck.checks.file.comparison import rejected
-from opcheck.checks.file.faults import Fault, rejected_nodes
-from opcheck.checks.file.lineup import LineUp
-from opcheck.checks.file.made_up_inputs import inputs_from_shapes
-from opcheck.checks.file.stepping import Stepper
-from opcheck.checks.file.trace import Trace
 from opcheck.checks.record import RunRecord
 from opcheck.fx import tensors
+from opcheck.locate.file import verdicts
+from opcheck.locate.file.faults import Fault, rejected_nodes
+from opcheck.locate.file.lineup import LineUp
+from opcheck.locate.file.stepping import Stepper
+from opcheck.models.made_up_inputs import inputs_from_shapes
+from opcheck.models.trace import Trace
 from opcheck.onnx_graph import provenance
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import messages, rules

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opcheck.checks.cases import Case
-from opcheck.checks.file import baked, tables
+from opcheck.checks.file import baked
 from opcheck.checks.file.cases import FileCases
-from opcheck.checks.file.choices import settled
 from opcheck.checks.file.comparison import Comparison, Judged
-from opcheck.checks.file.diagnosis import EVIDENCE, Diagnosis
-from opcheck.checks.file.module_reference import ModuleReference
-from opcheck.checks.file.ranking import Layer
+from opcheck.inputs import tables
 from opcheck.judge.outcome import Differs, Inconclusive, Match
+from opcheck.locate.file.choices import settled
+from opcheck.locate.file.diagnosis import EVIDENCE, Diagnosis
+from opcheck.locate.file.ranking import Layer
+from opcheck.models.module_reference import ModuleReference
 from opcheck.onnx_graph import op_kinds
 from opcheck.results import messages, rules
 from opcheck.results.base import Location, number

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from opcheck.checks.cases import Case
-from opcheck.checks.model.choices import follow_choices
 from opcheck.checks.oracle import Oracle
 from opcheck.config.options import Tolerance
 from opcheck.fx import tensors
@@ -19,8 +18,9 @@ from opcheck.judge.compare import comparable
 from opcheck.judge.model import OutputJudge, gravest
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.rounding import graph_noise
+from opcheck.locate.fx.choices import follow_choices
+from opcheck.models.candidates import Candidate, EagerCandidate
 from opcheck.results import rules
-from opcheck.routes.candidates import Candidate, EagerCandidate
 
 # A runtime that the user asked to compute in one of these rounds as a model in it would.
 _HINTED = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float16}

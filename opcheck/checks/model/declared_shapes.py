@@ -6,11 +6,11 @@ import onnx_ir as ir
 import torch
 
 from opcheck.checks.cases import Case
-from opcheck.checks.failure import Failure
 from opcheck.fx import tensors
 from opcheck.judge.outcome import Differs
+from opcheck.locate.failure import Failure
+from opcheck.models.candidates import OnnxCandidate
 from opcheck.results import rules
-from opcheck.routes.candidates import OnnxCandidate
 
 Shape = Sequence[int]
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.failure import Failure
-from opcheck.checks.module_runs import ModuleRunner, Rejected
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.fx import source
 from opcheck.fx.program import Program
 from opcheck.judge import op_traits
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
+from opcheck.locate.failure import Failure
+from opcheck.models.candidates import OnnxCandidate
+from opcheck.models.module_runs import ModuleRunner, Rejected
+from opcheck.models.route import Route
 from opcheck.results import rules
 from opcheck.results.base import Location
-from opcheck.routes.candidates import OnnxCandidate
-from opcheck.routes.route import Route
 
 _MOST_NAMES = 4
 

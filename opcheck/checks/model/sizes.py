@@ -7,22 +7,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from opcheck.checks import blockers
 from opcheck.checks.cases import Case, Cases
-from opcheck.checks.failure import Failure, changed
-from opcheck.checks.model.size_patterns import find_pattern
 from opcheck.exporter.observed import Guard, InputAxis
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.inputs.assumptions import Assumptions
+from opcheck.inputs.shapes import Axis, DynamicAxes
+from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs, Match, Outcome
-from opcheck.probes.assumptions import Assumptions
-from opcheck.probes.shapes import Axis, DynamicAxes
-from opcheck.probes.symbols import Sizes
+from opcheck.locate import blockers
+from opcheck.locate.failure import Failure, changed
+from opcheck.locate.size_patterns import find_pattern
+from opcheck.models.candidates import EagerCandidate
 from opcheck.results.cures import SizePattern
-from opcheck.routes.candidates import EagerCandidate
 
 _MOST_ASSUMPTION_CASES, _MOST_TRIES = 4, 16
 _ONE_PATH = (

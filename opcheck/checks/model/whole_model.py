@@ -7,16 +7,8 @@ from dataclasses import replace
 import torch
 
 from opcheck.checks.cases import Case
-from opcheck.checks.failure import Failure, add_failure, party_of
-from opcheck.checks.model.bisect import MOST_SUSPECTS
 from opcheck.checks.model.compare import Comparison, sites_with
 from opcheck.checks.model.declared_shapes import untrue_shape
-from opcheck.checks.model.first_wrong_stage import (
-    Diagnosis,
-    StageSearch,
-    after_translation,
-    inner_sites,
-)
 from opcheck.checks.nodes.examination import Examination
 from opcheck.checks.oracle import Oracle
 from opcheck.checks.record import RunRecord
@@ -25,10 +17,18 @@ from opcheck.fx.graph import Site
 from opcheck.fx.trace import values_at
 from opcheck.judge import op_traits
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
+from opcheck.locate.failure import Failure, add_failure, party_of
+from opcheck.locate.fx.bisect import MOST_SUSPECTS
+from opcheck.locate.fx.first_wrong_stage import (
+    Diagnosis,
+    StageSearch,
+    after_translation,
+    inner_sites,
+)
+from opcheck.models.candidates import OnnxCandidate
+from opcheck.models.route import ExportFailure, Route
 from opcheck.results import messages, rules
 from opcheck.results.records import Result, Verdict
-from opcheck.routes.candidates import OnnxCandidate
-from opcheck.routes.route import ExportFailure, Route
 
 
 class WholeModel:

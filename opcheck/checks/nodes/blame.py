@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import onnx
 import torch
 
-from opcheck.checks.failure import Failure, party_of
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.exporter.lowering import Lowered
 from opcheck.fx.call import Call
 from opcheck.judge.compare import align, magnitudes, outside_tolerance
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import MATCH, Differs
+from opcheck.locate.failure import Failure, party_of
+from opcheck.models.dynamo import REFERENCE_SECONDS, SIDES_WITH_PYTORCH
 from opcheck.results import rules
-from opcheck.routes.dynamo import REFERENCE_SECONDS, SIDES_WITH_PYTORCH
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.errors import one_line
 

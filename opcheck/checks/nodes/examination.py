@@ -12,9 +12,9 @@ from opcheck.config.options import Tolerance
 from opcheck.fx import source
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
+from opcheck.inputs.materialized import Materializer
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
-from opcheck.probes.materialized import Materializer
 from opcheck.support.errors import InputError, UnsupportedTorchError
 
 

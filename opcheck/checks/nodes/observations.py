@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from opcheck.checks.failure import Failure, add_failure
 from opcheck.judge.outcome import Inconclusive, Match
+from opcheck.locate.failure import Failure, add_failure
 from opcheck.results import rules
 
 

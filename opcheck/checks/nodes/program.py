@@ -11,8 +11,8 @@ from opcheck.checks.nodes.verdicts import Verdicts
 from opcheck.checks.record import RunRecord
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.symbols import Sizes
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.symbols import Sizes
 
 
 def check_program(

@@ -14,9 +14,9 @@ from opcheck.fx.call import Call
 from opcheck.judge import op_traits
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
+from opcheck.models.candidates import as_difference
+from opcheck.models.route import Lowering
 from opcheck.results import rules
-from opcheck.routes.candidates import as_difference
-from opcheck.routes.route import Lowering
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 

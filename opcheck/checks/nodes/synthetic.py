@@ -10,15 +10,15 @@ from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Site, run_call, subgraphs_of
+from opcheck.inputs import crash_guard, edge
+from opcheck.inputs.assumptions import divide_evenly
+from opcheck.inputs.materialized import ImpossibleSizes, bytes_needed
+from opcheck.inputs.narrowed import narrowed
+from opcheck.inputs.resampled import resampled
+from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.symbols import Sizes, symbols_in
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
-from opcheck.probes import crash_guard, edge
-from opcheck.probes.assumptions import divide_evenly
-from opcheck.probes.materialized import ImpossibleSizes, bytes_needed
-from opcheck.probes.narrowed import narrowed
-from opcheck.probes.resampled import resampled
-from opcheck.probes.shapes import DynamicAxes
-from opcheck.probes.symbols import Sizes, symbols_in
 from opcheck.results import rules
 from opcheck.support.errors import root_cause
 from opcheck.support.progress import OnProgress, no_progress

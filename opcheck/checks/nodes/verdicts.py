@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.failure import Failure, changed
 from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.judge import op_traits
 from opcheck.judge.outcome import Differs, Inconclusive
+from opcheck.locate.failure import Failure, changed
+from opcheck.models.route import NodeEvidence, Route
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Result, Verdict
-from opcheck.routes.route import NodeEvidence, Route
 
 _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps
 

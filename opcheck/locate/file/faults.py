@@ -1,0 +1,300 @@
+"""From a walk to the nodes that are to blame."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from opcheck.checks.file.comparison import Comparison, Judged, rejected
+from opcheck.fx import tensors
+from opcheck.judge.compare import distance, magnitudes, outside_tolerance, wrong_values
+from opcheck.judge.outcome import MATCH, Differs
+from opcheck.locate.file.matching import EXACT
+from opcheck.locate.file.ranking import Layer
+from opcheck.locate.file.stepping import LARGEST_HALF
+from opcheck.locate.file.stretches import Stretch, is_right_when_wide, stretches_of
+from opcheck.locate.file.walk import Walk
+from opcheck.locate.file.weights import differing_weight
+from opcheck.models.trace import Entry, as_float, is_float, nearby
+from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph.file import Node
+from opcheck.results import rules
+from opcheck.results.base import Location
+from opcheck.results.records import Finding, Mismatch, ValueInfo
+from opcheck.runtimes.protocol import RuntimeFailure
+
+_SURELY_WRONG = 1e-3
+_SHARE_OF_THE_WORST = 0.1
+_NO_ROUNDING = 0.1
+_MOST_COSTLY = 3
+_A_QUARTER_DB = 6
+_AUDIBLE_DB = 40
+_MOST_LINES = 6
+_OTHER_QUANTIZED_WEIGHTS = (
+    "Unless the quantizer tunes the weights, as GPTQ does, the file was made from another"
+    " checkpoint. Make it again, or run opcheck fix."
+)
+
+Ranked = Callable[[Collection[Stretch]], Sequence[Layer]]
+"""Gives at least the narrow layers with these stretches, or all, worst first. Each costs a run."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Nodes of the file that are wrong, or that cost too much."""
+
+    nodes: Sequence[Node]
+    principal: Node
+    finding: Finding
+    module: str = ""
+    location: Location | None = None
+
+
+class Faults:
+    """Of one walk. ``labelled`` are the example's stretches, for nodes that this one never ran."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        judged: Judged,
+        walk: Walk,
+        stage: str,
+        labelled: Sequence[Stretch] = (),
+    ) -> None:
+        self._comparison, self._judged, self._walk, self._stage = comparison, judged, walk, stage
+        self.stretches = stretches_of(walk)
+        self._homes: dict[Node, Stretch] = {}
+        for stretch in (*self.stretches, *labelled):
+            for node in stretch.nodes:
+                self._homes.setdefault(node, stretch)
+
+    def find(self, ranked: Ranked) -> list[Fault]:
+        found = [*self._rejections(), *self.overflows()]
+        found += self._wrong_stretches(ranked)
+        if not any(fault.finding.level in (self._judged.level, "error") for fault in found):
+            found += self._costly_layers(ranked)
+        return sorted(found, key=lambda fault: fault.principal.index)
+
+    def at(self, nodes: Sequence[Node], principal: Node, outcome: Differs, **fields: Any) -> Fault:
+        """A fault of nodes that are not one stretch."""
+        homes = [self._homes[node] for node in (principal, *nodes) if node in self._homes]
+        lines = [line for home in homes for line in home.locations]
+        module = homes[0].module if homes else ""
+        if not homes:
+            sources = self._walk.lineage_of(principal.outputs[0]).sources
+            following = [root for root in nearby(sources) if root not in self._walk.claimed][:1]
+            lines = [root.location for root in following if root.location]
+            module = following[0].module if following else ""
+        fields = {"suspect_locations": tuple(dict.fromkeys(lines))[:_MOST_LINES], **fields}
+        return Fault(
+            nodes, principal, self._finding(outcome, **fields), module, next(iter(lines), None)
+        )
+
+    def _rejections(self) -> Iterator[Fault]:
+        whole = self._judged.failure
+        for node, failure in rejected_nodes(self._walk, whole).items() if whole else ():
+            yield self.at([node], node, rejected(failure))
+
+    def overflows(self) -> Iterator[Fault]:
+        walk, file = self._walk, self._walk.file
+        spoiled = defaultdict(list)
+        for name, origins in walk.harmful.items():
+            for origin in origins:
+                spoiled[origin].append(name)
+        for origin, exits in spoiled.items():
+            carriers = [name for name in walk.beyond if origin in walk.origins.get(name, ())]
+            names = (name for name in (origin, *carriers, *exits) if name in file.producers)
+            nodes = sorted({file.producers[name] for name in names}, key=lambda node: node.index)
+            sizes = np.abs(walk.beyond.get(origin, np.zeros(1)))
+            top = float(sizes[np.isfinite(sizes)].max(initial=LARGEST_HALF))
+            detail = f"its values reach {top / LARGEST_HALF:.2g} times the limit of 65,504"
+            is_hidden = self._judged.level != "error"
+            hidden = "This runtime hides that by computing in float32, but a GPU would not."
+            yield self.at(
+                nodes,
+                nodes[0],
+                Differs(rules.HALF_OVERFLOW, "overflows float16", detail),
+                level="warning" if is_hidden else "error",
+                attribution=hidden if is_hidden else "",
+                advice=f"Keep these nodes in float32: node_block_list={[n.name for n in nodes]}.",
+            )
+
+    def _wrong_stretches(self, ranked: Ranked) -> Iterator[Fault]:
+        judged = self._judged
+        spoiled = {self._walk.file.producers.get(name) for name in self._walk.harmful}
+        wrong = [
+            stretch
+            for stretch in self.stretches
+            if self._is_wrong(stretch) and not spoiled.intersection(stretch.nodes)
+            if not any(node in self._walk.rejections for node in stretch.nodes)
+        ]
+        # A tie may be broken either way, so a choice is blamed only for want of anything else.
+        wrong = [stretch for stretch in wrong if not is_choice(stretch)] or wrong
+        worst = max((stretch.match.error for stretch in wrong), default=0.0)
+        costs = {s: layer.db for layer in ranked(wrong) for s in layer.stretches} if wrong else {}
+        for stretch in wrong:
+            level = judged.level
+            if self._comparison.kind and judged.ratios:
+                grade = min(ratio.grade for ratio in judged.ratios)
+                if level == "none" or costs.get(stretch, -np.inf) > grade + _A_QUARTER_DB:
+                    is_audible = costs.get(stretch, np.inf) < _AUDIBLE_DB and not is_choice(stretch)
+                    level = "warning" if is_audible else "none"
+                elif self._is_beyond_half_rounding(stretch):
+                    level = "error"
+            if level != "none" and stretch.match.error >= min(
+                _SURELY_WRONG, _SHARE_OF_THE_WORST * worst
+            ):
+                yield self._of_stretch(stretch, self._difference(stretch), level=level)
+
+    def _is_beyond_half_rounding(self, stretch: Stretch) -> bool:
+        """Such a node is wrong, and not just noisy, unless the user has set the limit."""
+        comparison, is_edge = self._comparison, self._judged.case.probe == "edge"
+        has_own_limit = comparison.options.min_snr_db is not None
+        is_far = stretch.match.error > _NO_ROUNDING and not is_choice(stretch)
+        if comparison.kind not in narrow.HALVES or not is_far or has_own_limit or is_edge:
+            return False
+        return not is_right_when_wide(stretch, comparison.runner)
+
+    def _is_wrong(self, stretch: Stretch) -> bool:
+        match = stretch.match
+        if not match.pinned or is_random(stretch) or stretch.breaks_a_tie:
+            return False
+        if match.error == np.inf:
+            return True
+        if match.lineage.kind not in ("", *narrow.HALVES):
+            return False
+        is_slight = match.lineage.kind and match.error <= _NO_ROUNDING
+        if is_slight and is_right_when_wide(stretch, self._comparison.runner):
+            return False
+        tolerance = self._comparison.options.tolerance_for(stretch.principal.op, stretch.module)
+        return not tolerance or outside_tolerance(0, *_tensors(stretch), tolerance) != MATCH
+
+    def _difference(self, stretch: Stretch) -> Differs:
+        match, reference = stretch.match, self._comparison.reference
+        actual, expected = match.actual, match.entry.value
+        if all(form.value.shape != actual.shape for form in match.entry.forms) and (
+            actual.size != expected.size or match.error <= _SURELY_WRONG or match.error == np.inf
+        ):
+            got, want = (ValueInfo(each.dtype.name, each.shape) for each in (actual, expected))
+            return Differs(rules.WRONG_SHAPE, "gives a wrong shape", f"{got} instead of {want}")
+        mismatch = _mismatch(stretch)
+        if weight := differing_weight(stretch, reference):
+            return Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text, mismatch=mismatch)
+        ops = ", ".join(dict.fromkeys(op.op for op in stretch.ops if op.root is op and op.reach))
+        if _stops_short(stretch):
+            detail = f"the file lacks the reference's {match.entry.root.op} after it"
+        else:
+            off = f"are {match.error:.2%} off" if np.isfinite(match.error) else "are unlike"
+            detail = f"they {off} those of the reference's {ops or match.entry.op}"
+        return Differs(rules.WRONG_VALUES, "gives wrong values", detail, mismatch=mismatch)
+
+    def _costly_layers(self, ranked: Ranked) -> Iterator[Fault]:
+        judged = self._judged
+        if judged.level == "none" or not judged.ratios:
+            return
+        grade, layers = min(ratio.grade for ratio in judged.ratios), ranked(())
+        for layer in layers[:_MOST_COSTLY]:
+            if layer.measured and layer.db <= min(grade, layers[0].db) + _A_QUARTER_DB:
+                stretch = layer.worst
+                detail = f"with only this layer in {stretch.match.lineage.kind or 'the file'}"
+                outcome = Differs(
+                    rules.COSTLY_LAYER,
+                    "costs much at the output",
+                    f"{detail}, the signal-to-noise ratio is {layer.db:.1f} dB",
+                )
+                advice = f"Keep it wide: {setting_for(stretch)}={list(layer.names_to_exclude)}."
+                if weight := differing_weight(stretch, self._comparison.reference):
+                    outcome = Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text)
+                    advice = _OTHER_QUANTIZED_WEIGHTS
+                yield self._of_stretch(stretch, outcome, level=judged.level, advice=advice)
+
+    def _of_stretch(self, stretch: Stretch, outcome: Differs, **fields: Any) -> Fault:
+        home = stretch.maker
+        nodes = list(dict.fromkeys([*home.nodes, *stretch.nodes]))
+        if outcome.rule is rules.WRONG_VALUES and _stops_short(stretch):
+            root = stretch.match.entry.root
+            finding = self._finding(outcome, **fields)
+            return Fault(nodes, stretch.principal, finding, root.module, root.location)
+        finding = self._finding(outcome, suspect_locations=home.locations[:_MOST_LINES], **fields)
+        fault = Fault(nodes, home.principal, finding, home.module, home.location)
+        return self._at_weight(fault, stretch) if outcome.rule is rules.WRONG_WEIGHTS else fault
+
+    def _at_weight(self, fault: Fault, stretch: Stretch) -> Fault:
+        """In a stretch of several layers, the weight tells which one it is."""
+        weight = differing_weight(stretch, self._comparison.reference)
+        layers = [op for op in stretch.ops if op.is_layer and op.reach]
+        own = [op for op in layers if weight and weight.counterpart in _weights_read(op)]
+        if not (weight and own and len(layers) > 1):
+            return fault
+        products = [node for node in stretch.nodes if op_kinds.is_product(node.op_type)]
+        after = self._walk.file.downstream(lambda node: weight.name in node.inputs)
+        principal = next((node for node in products if node.outputs[0] in after), fault.principal)
+        finding = structs.replace(
+            fault.finding, suspect_locations=tuple(filter(None, [own[0].location]))
+        )
+        return Fault(fault.nodes, principal, finding, own[0].module, own[0].location)
+
+    def _finding(self, outcome: Differs, **fields: Any) -> Finding:
+        case = self._judged.case
+        common = {"level": self._judged.level, "probe": case.probe, "trigger": case.trigger}
+        common["party"] = self._comparison.maker if self._stage == "file" else "runtime"
+        return outcome.finding(**{"stage": self._stage, **common, **fields})
+
+
+def rejected_nodes(walk: Walk, whole: RuntimeFailure) -> dict[Node, RuntimeFailure]:
+    """An error that every piece has, such as too new an opset, is no node's."""
+    words = set(re.split(r"[\s()'\",]+|Node:", whole.text))
+    if not walk.rejections:
+        # A false declaration, say, which no piece of the file has.
+        named = [node for node in walk.file.nodes if words & {node.name, *node.outputs}]
+        return dict.fromkeys(named[:1], whole)
+    return {
+        node: own
+        for node, own in walk.rejections.items()
+        if own.kind != "error" or own.text != whole.text or words & {node.name, node.op_type}
+    }
+
+
+def _weights_read(op: Entry) -> list[str]:
+    return [each.weight for each in op.inputs]
+
+
+def is_choice(stretch: Stretch) -> bool:
+    return any(node.op_type in op_kinds.CHOICES for node in stretch.nodes)
+
+
+def is_random(stretch: Stretch) -> bool:
+    return any(op_kinds.is_random(node.proto) for node in stretch.nodes)
+
+
+def setting_for(stretch: Stretch) -> str:
+    return "node_block_list" if stretch.match.lineage.kind in narrow.HALVES else "nodes_to_exclude"
+
+
+def _stops_short(stretch: Stretch) -> bool:
+    """Whether it gives the input of an op that the file leaves out, and gives that rightly."""
+    match = stretch.match
+    known = {source.root for source in match.lineage.sources}
+    before = (each.root for each in match.entry.root.inputs if each.root not in known)
+    return any(each.error_of(match.actual) <= EXACT for each in before)
+
+
+def _tensors(stretch: Stretch) -> tuple[Any, Any]:
+    actual, expected = stretch.match.actual, stretch.match.entry.value
+    convert = as_float if is_float(expected) else lambda array: array.astype(np.int64)
+    return tensors.from_array(convert(actual)), tensors.from_array(
+        convert(expected).reshape(actual.shape)
+    )
+
+
+def _mismatch(stretch: Stretch) -> Mismatch | None:
+    actual, expected = _tensors(stretch)
+    relative = min(_SURELY_WRONG, stretch.match.error / 4) if expected.is_floating_point() else 0.0
+    sizes, rms = magnitudes(expected, expected.dtype)
+    allowed, criterion = relative * (sizes + rms), f"{relative:.2g} * (|expected| + rms)"
+    found = wrong_values(0, actual, expected, distance(actual, expected), allowed, criterion)
+    return found.mismatch if isinstance(found, Differs) else None

@@ -1,0 +1,189 @@
+"""Walking through a file, and putting the reference's value in wherever one is recognised.
+
+Each stretch between two such values then runs on right inputs, so its error is its own.
+"""
+
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from opcheck.locate.file.matching import EXACT, ROUNDING, Lineage, Match, Matcher
+from opcheck.locate.file.resync import Pin, Resync
+from opcheck.locate.file.stepping import Step, Stepper, overflows
+from opcheck.locate.file.walk import Walk
+from opcheck.models.trace import Entry, Trace, as_float, is_float, relative_error
+from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.file import Node
+from opcheck.runtimes.protocol import Array
+from opcheck.support.progress import OnProgress
+
+_LONGEST_TAIL = 8
+_NO_WORSE = 1.5
+
+
+class LineUp:
+    def __init__(
+        self,
+        stepper: Stepper,
+        trace: Trace,
+        inputs: Mapping[str, tuple[Array, int]],
+        outputs: Mapping[str, Entry],
+        *,
+        slack: float = EXACT,
+        file_runs: bool = True,
+    ) -> None:
+        """``inputs`` are the feeds, each with its position among the reference's."""
+        self._stepper, self._file, self._outputs = stepper, stepper.file, outputs
+        self._file_runs = file_runs
+        self._matcher = Matcher(trace, slack)
+        self.walk = walk = Walk(self._file, trace, stepper.deferred)
+        self._resync = Resync(walk, stepper, self._matcher)
+        self._pins: dict[str, Pin] = {}
+        for name, (array, position) in inputs.items():
+            walk.values[name] = array
+            lineage = Lineage(reach=1 << position)
+            if entry := trace.inputs.get(position):
+                walk.accept(name, Match(entry, 0.0, array, lineage))
+            else:
+                walk.lineages[name] = lineage
+
+    def run(self, search: bool, seconds: float, progress: OnProgress) -> Walk:
+        """With ``search``, look for the fault wherever the values stop being recognised."""
+        nodes, position, deadline = self._file.nodes, 0, time.monotonic() + seconds
+        while True:
+            search = search and time.monotonic() < deadline
+            if position == len(nodes):
+                pin = self._resync.find(self._lost_outputs(), position - 1) if search else None
+                if pin is None:
+                    break
+            else:
+                progress("Lining up the nodes", position, len(nodes))
+                node = nodes[position]
+                self._visit(node)
+                pin = self._resync.after(node) if search else None
+            position += 1
+            if pin:
+                self._pins[pin.name] = pin
+                position = self._file.producers[pin.name].index
+                self.walk.forget_from(position)
+                self._resync.forget_from(position)
+        for name in self._lost_outputs() if search else ():
+            self._pin_output(name)
+        return self.walk
+
+    def _visit(self, node: Node) -> None:
+        walk, stepper = self.walk, self._stepper
+        if not stepper.runs_alone(node):
+            return
+        needs = stepper.needs(node)
+        if any(name not in walk.values for name in needs if name in self._file.producers):
+            return
+        step = stepper.run(node, walk.values, walk.beyond)
+        if step.rejection and self._file_runs and not step.outputs and walk.is_aligned(needs):
+            # Its outputs are no tensors, or it needs its neighbours.
+            stepper.deferred.update(node.outputs)
+            return
+        if step.rejection and not self._file_runs:
+            walk.rejections[node] = step.rejection
+        lineage = stepper.lineage(node, [walk.lineage_of(name) for name in needs], step.outputs)
+        self._note_overflow(node, needs, step)
+        for name in node.outputs:
+            walk.lineages[name] = lineage
+            if name in step.outputs:
+                self._place(name, step, lineage)
+
+    def _place(self, name: str, step: Step, lineage: Lineage) -> None:
+        walk, stepper = self.walk, self._stepper
+        walk.values[name] = array = step.outputs[name]
+        real = step.unbounded.get(name, stepper.real(name, array))
+        # An Identity may be what is left of an op, so it goes with the node after it.
+        is_idle = self._file.producers[name].op_type == "Identity" and name not in self._outputs
+        match = None if is_idle else self._matcher.best(real, lineage, walk.claimed)
+        if match and match.error > EXACT and self._is_early(name, match):
+            match = None
+        pin, shape = self._pins.get(name), array.shape
+        if pin and not (match and match.entry.root is pin.entry.root and shape == pin.shape):
+            match = Match(pin.entry, pin.entry.error_of(real), real, lineage, pinned=True)
+            shape = pin.shape
+        if match:
+            walk.accept(name, match)
+            if match.error or match.pinned:
+                right = match.entry.value.reshape(shape)
+                if match.entry.masked is not None and not match.pinned:
+                    right = np.where(match.entry.masked.reshape(shape), real, right)
+                real = right
+                walk.values[name] = stepper.stored_like(name, real, array)
+        if array.dtype == np.float16 and (match or name in step.unbounded) and overflows(real):
+            walk.beyond[name] = as_float(real)
+        elif name in step.unbounded and not match:
+            walk.values[name] = stepper.stored_like(name, real, array)
+
+    def _is_early(self, name: str, match: Match) -> bool:
+        """Whether a bias or a scale is still to come, which is too small to tell by the error."""
+        file, tail = self._file, list[Node]()
+        value = name
+        while len(readers := file.readers.get(value, [])) == 1 and len(tail) < _LONGEST_TAIL:
+            node = readers[0]
+            idle = node.op_type in op_kinds.ROUNDINGS | op_kinds.RESHAPES
+            others = [each for each in node.inputs if each != value and each not in file.fixed]
+            if others or not (idle or node.op_type in op_kinds.ARITHMETIC):
+                break
+            tail.append(node)
+            value = node.outputs[0]
+        while tail and tail[-1].op_type not in op_kinds.ARITHMETIC:
+            tail.pop()
+        values, before = {name: self.walk.values[name]}, match.error
+        lineage, has_computed = match.lineage, False
+        for node in tail:
+            value = node.outputs[0]
+            values |= self._stepper.run(node, values, {}).outputs
+            if value not in values:
+                return False
+            if not is_float(real := self._stepper.real(value, values[value])):
+                continue
+            error = match.entry.error_of(real)
+            if node.op_type in op_kinds.ARITHMETIC:
+                has_computed = True
+                later = self._matcher.best(real, lineage, self.walk.claimed)
+                if later and later.entry.root is match.entry.root and error <= _NO_WORSE * before:
+                    return True
+            elif not has_computed:
+                before = error
+        return False
+
+    def _note_overflow(self, node: Node, needs: list[str], step: Step) -> None:
+        """An infinite mask does no harm. What counts is the first value that fits again."""
+        walk = self.walk
+        origins = frozenset().union(*(walk.origins[n] for n in needs if n in walk.beyond))
+        for name, wide in step.unbounded.items():
+            natural = step.outputs[name]
+            if natural.dtype == np.float16 and overflows(wide):
+                walk.origins[name] = origins or frozenset([name])
+                if name in self._outputs:
+                    walk.harmful[name] = walk.origins[name]
+            elif relative_error(as_float(natural), as_float(wide)) > ROUNDING["float16"]:
+                walk.harmful[name] = origins
+        for name in node.outputs:
+            walk.origins.setdefault(name, frozenset([name]))
+
+    def _lost_outputs(self) -> list[str]:
+        def is_lost(name: str, entry: Entry) -> bool:
+            if name not in self.walk.values or self.walk.values[name].shape != entry.value.shape:
+                return True
+            match = self.walk.matches.get(name)
+            if match is None or match.entry.root is entry.root:
+                return match is None
+            return entry.error_of(match.actual) > self._matcher.tolerance(match.lineage)
+
+        return [name for name, entry in self._outputs.items() if is_lost(name, entry)]
+
+    def _pin_output(self, name: str) -> None:
+        walk, entry = self.walk, self._outputs[name]
+        if name in walk.values and name in self._file.producers:
+            earlier = walk.matches.get(name)
+            lineage = earlier.lineage if earlier else walk.lineages[name]
+            actual = earlier.actual if earlier else walk.beyond.get(name, walk.values[name])
+            error = entry.error_of(actual) if actual.shape == entry.value.shape else np.inf
+            pinned = error > self._matcher.tolerance(lineage)
+            walk.accept(name, Match(entry, error, actual, lineage, pinned))

@@ -1,0 +1,129 @@
+"""One result for each stretch of a file, and the file's graph as plain data."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnx import helper
+
+from opcheck.locate.file.faults import Fault, is_choice, is_random
+from opcheck.locate.file.stretches import Stretch
+from opcheck.locate.file.walk import Walk
+from opcheck.onnx_graph import provenance
+from opcheck.onnx_graph.file import Node, OnnxFile
+from opcheck.results import messages, rules
+from opcheck.results.base import Location
+from opcheck.results.records import GraphNode, Result, ValueInfo
+
+_LONGEST_ARGUMENTS = 200
+_CLOSE = 1e-3
+
+
+def node_results(
+    file: OnnxFile,
+    stretches: Sequence[Stretch],
+    faults: Sequence[Fault],
+    origin: Location | None,
+    unchecked: rules.Rule = rules.NOT_LINED_UP,
+) -> list[Result]:
+    """In the graph's order. A node belongs to its fault, else to the first stretch that has it."""
+    results: list[tuple[int, Result]] = []
+    taken: set[Node] = set()
+
+    def names(nodes: Sequence[Node], principal: Node) -> dict[str, Any]:
+        taken.update(nodes)
+        return {
+            "node": principal.name,
+            "op": principal.op,
+            "onnx_nodes": tuple(node.name for node in nodes),
+            "onnx_ops": tuple(node.op_type for node in nodes),
+        }
+
+    for principal in dict.fromkeys(fault.principal for fault in faults):
+        own = [fault for fault in faults if fault.principal is principal]
+        fields = names(list(dict.fromkeys(n for fault in own for n in fault.nodes)), principal)
+        fields |= {"module": own[0].module, "location": own[0].location or origin}
+        fields |= {"onnx": "\n".join(map(_as_text, own[0].nodes))}
+        findings = [fault.finding for fault in own]
+        result = messages.failed(findings, "node", compared_on=(findings[0].probe,), **fields)
+        results.append((principal.index, result))
+    for stretch, nodes in _merged(stretches):
+        if nodes := [node for node in nodes if node not in taken]:
+            principal = stretch.principal if stretch.principal in nodes else nodes[-1]
+            fields = {"module": stretch.module, "location": stretch.location or origin}
+            results.append((principal.index, _quiet(stretch, **names(nodes, principal), **fields)))
+    for node in file.nodes:
+        if node not in taken and not file.fixed.issuperset(node.outputs):
+            fields = {"module": provenance.module_of(node), "location": origin}
+            bypass = messages.bypassed(unchecked, "node", **names([node], node), **fields)
+            results.append((node.index, bypass))
+    return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+
+def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tuple[GraphNode, ...]:
+    homes = {name: result for result in results for name in result.onnx_nodes}
+    makers = {name: node.name for name, node in file.producers.items()}
+    taken = set(makers.values())
+    makers |= {v.name: f"{v.name} (input)" if v.name in taken else v.name for v in file.inputs}
+
+    def infos(names: Sequence[str]) -> tuple[ValueInfo, ...]:
+        arrays = [walk.values[name] for name in names if name in walk.values] if walk else []
+        return tuple(ValueInfo(array.dtype.name, array.shape) for array in arrays)
+
+    def sources(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(makers[name] for name in names if name in makers))
+
+    graph = [
+        GraphNode(
+            name=makers[v.name],
+            kind="placeholder",
+            target=v.name,
+            role="input",
+            values=infos([v.name]),
+        )
+        for v in file.inputs
+    ]
+    for node in file.nodes:
+        home = homes.get(node.name)
+        described = GraphNode(
+            name=node.name,
+            kind="call_function",
+            target=node.op,
+            arguments=_arguments(node)[:_LONGEST_ARGUMENTS],
+            inputs=sources(node.inputs),
+            values=infos(node.outputs),
+            module=home.module if home else "",
+            location=home.location if home else None,
+        )
+        graph.append(described)
+    returned = [value.name for value in file.outputs]
+    name = "output" if "output" not in makers.values() else "outputs of the file"
+    return (*graph, GraphNode(name=name, kind="output", target="output", inputs=sources(returned)))
+
+
+def _merged(stretches: Sequence[Stretch]) -> Iterator[tuple[Stretch, list[Node]]]:
+    """Casts and quantization go with the node whose output they round."""
+    groups: dict[Stretch, list[Node]] = {}
+    for stretch in stretches:
+        groups.setdefault(stretch.maker, []).extend(stretch.nodes)
+    return iter(groups.items())
+
+
+def _quiet(stretch: Stretch, **fields: Any) -> Result:
+    match = stretch.match
+    if is_random(stretch):
+        return messages.bypassed(rules.RANDOM, "node", **fields)
+    if match.pinned and match.error > _CLOSE and (is_choice(stretch) or not match.lineage.kind):
+        rule = rules.ILL_CONDITIONED if is_choice(stretch) else rules.NOT_LINED_UP
+        return messages.bypassed(rule, "node", **fields)
+    rounds = match.lineage.kind and match.error > _CLOSE
+    detail = f"In {match.lineage.kind}, it is {match.error:.1%} off." if rounds else ""
+    return messages.passed(rules.NODE_PASS, "node", detail, compared_on=("example",), **fields)
+
+
+def _arguments(node: Node) -> str:
+    plain = (each for each in node.proto.attribute if not each.HasField("g"))
+    return ", ".join([*node.proto.input, *map(helper.printable_attribute, plain)])  # type: ignore[list-item]
+
+
+def _as_text(node: Node) -> str:
+    return f"{', '.join(node.outputs)} = {node.op_type}({_arguments(node)[:_LONGEST_ARGUMENTS]})"

@@ -1,0 +1,72 @@
+"""What a walk through a file has found out about each of its values."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from opcheck.locate.file.matching import Lineage, Match
+from opcheck.models.trace import Entry, Trace
+from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.file import Node, OnnxFile
+from opcheck.runtimes.protocol import Array, RuntimeFailure
+
+
+@dataclass
+class Walk:
+    """All by the name of the value. A value that could not be computed is in none of these."""
+
+    file: OnnxFile
+    trace: Trace
+    deferred: set[str]
+    values: dict[str, Array] = field(default_factory=dict)
+    """What the readers are given: the reference's value, where there is a match."""
+    matches: dict[str, Match] = field(default_factory=dict)
+    lineages: dict[str, Lineage] = field(default_factory=dict)
+    claimed: Counter[Entry] = field(default_factory=Counter)
+    """The roots that have a match."""
+    rejections: dict[Node, RuntimeFailure] = field(default_factory=dict)
+    beyond: dict[str, Array] = field(default_factory=dict)
+    """In float32, the float16 values that do not fit."""
+    origins: dict[str, frozenset[str]] = field(default_factory=dict)
+    """For each of those, the values where the overflow began."""
+    harmful: dict[str, frozenset[str]] = field(default_factory=dict)
+    """The values that would fit, but come out wrong after an overflow; with its origins."""
+
+    def accept(self, name: str, match: Match) -> None:
+        self.matches[name] = match
+        self.claimed[match.entry.root] += 1
+
+    def lineage_of(self, name: str) -> Lineage:
+        if match := self.matches.get(name):
+            return Lineage.starting_at(match.entry, match.lineage.reach, self.values[name])
+        return self.lineages.get(name, Lineage())
+
+    def is_aligned(self, names: Iterable[str]) -> bool:
+        return not any(self.lineage_of(name).computes for name in names if name in self.lineages)
+
+    def stretch(self, name: str) -> list[Node]:
+        """The nodes that compute the value from those that were lined up before."""
+
+        def follow(read: str) -> bool:
+            return read not in self.matches
+
+        nodes = self.file.behind([name], follow)
+        if not any(node.op_type in op_kinds.SIZE_QUERIES for node in nodes):
+            return nodes
+        needed, kept = {name}, []
+        for node in reversed(nodes):
+            if needed.intersection(node.outputs):
+                kept.append(node)
+                needed.update(() if node.op_type in op_kinds.SIZE_QUERIES else node.inputs)
+        return kept[::-1]
+
+    def forget_from(self, position: int) -> None:
+        for node in self.file.nodes[position:]:
+            self.rejections.pop(node, None)
+            for name in node.outputs:
+                if match := self.matches.get(name):
+                    self.claimed -= Counter([match.entry.root])
+                for found in (self.values, self.matches, self.lineages, self.beyond):
+                    found.pop(name, None)
+                self.origins.pop(name, None)
+                self.harmful.pop(name, None)

@@ -1,0 +1,1 @@
+"""Placing a fault of an export at its stage and its FX nodes."""

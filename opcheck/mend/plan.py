@@ -1,0 +1,83 @@
+"""All that ``fix`` does otherwise than a plain export, and an exporter that follows it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+
+from opcheck.exporter import fragments, kept_calls, optimizer_rules
+from opcheck.exporter.steps import Exporter
+from opcheck.mend import barriers, captures, declared_shapes, folding
+
+
+@dataclass(frozen=True, eq=False)
+class CallCure:
+    """Another translation for the calls of one signature."""
+
+    done: str
+    translations: Mapping[str, fragments.Translation]
+    """By signature: the call's own, and that of its float32 twin if that is wrong too."""
+    added_nodes: int = 0
+    snippet: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The empty plan is a plain export."""
+
+    unaware: int = 0
+    """A key of ``captures.UNAWARE``."""
+    separates_inputs: bool = False
+    strict: bool = False
+    kept: frozenset[str] = frozenset()
+    """Captured sites that are neither decomposed nor promoted."""
+    folded: frozenset[folding.Key] = frozenset()
+    cures: Mapping[str, CallCure] = field(default_factory=dict)
+    forgets_shapes: bool = False
+    optimizes: bool = True
+    skipped_rules: frozenset[str] = frozenset()
+    unfused: frozenset[barriers.Place] = frozenset()
+    open_axes: frozenset[declared_shapes.OutputAxis] = frozenset()
+
+    @property
+    def way_of_capture(self) -> tuple[int, bool, bool]:
+        return self.unaware, self.separates_inputs, self.strict
+
+
+class PlannedExporter(Exporter):
+    """The user's export, changed by a plan. Only for a process of opcheck's own."""
+
+    def __init__(self, plain: Exporter, plan: Plan) -> None:
+        super().__init__(plain.settings)
+        self.plan = plan
+        self.optimizes = plain.optimizes and plan.optimizes
+        self.rules_that_acted: dict[str, None] = {}
+        table = {k: v for cure in plan.cures.values() for k, v in cure.translations.items()}
+        self.registry = fragments.with_translations(plain.registry, table)
+
+    def capture(self, model: Any, args: Any, for_onnx: bool = True) -> ExportedProgram:
+        if self.plan.separates_inputs:
+            args, keywords = captures.separated((args, self.settings.get("kwargs")))
+            self.settings = {**self.settings, "kwargs": keywords}
+        if self.plan.strict:
+            return self.capture_strictly(model, args)
+        with captures.unaware(self.plan.unaware):
+            return super().capture(model, args, for_onnx)
+
+    def decompose(self, captured: ExportedProgram) -> ExportedProgram:
+        decomposed = kept_calls.decompose_keeping(captured, self.plan.kept, super().decompose)
+        with torch.no_grad():
+            folding.fold(decomposed, self.plan.folded)
+        return decomposed
+
+    def optimize(self, model: ir.Model) -> ir.Model:
+        if self.plan.forgets_shapes:
+            declared_shapes.forget_inner(model)
+        with optimizer_rules.leaving_out(self.plan.skipped_rules) as self.rules_that_acted:
+            model = super().optimize(model)
+        barriers.insert(model, self.plan.unfused)
+        declared_shapes.open_axes(model, self.plan.open_axes)
+        return model

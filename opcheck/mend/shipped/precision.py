@@ -1,0 +1,70 @@
+"""Choosing the fewest layers to keep in float32, so that a narrow file is clear enough."""
+
+import bisect
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from opcheck.checks.file.comparison import Judged
+from opcheck.checks.file.loudness import Ratio
+from opcheck.locate.file.diagnosis import lowest_grade
+from opcheck.locate.file.ranking import Layer
+
+_SLICE_ALLOWANCE_DB = 4.5
+_MADE_UP_ALLOWANCE_DB = 4
+
+
+def clarity(ratios: Sequence[Ratio]) -> float:
+    """An output is only as good as its slices: no token or channel may be far behind the aim."""
+    return min(
+        (min(r.grade, r.slice_db + _SLICE_ALLOWANCE_DB) for r in ratios), default=float("inf")
+    )
+
+
+def fewest_layers(
+    layers: Sequence[Layer], judge: Callable[[Sequence[Layer]], Sequence[Judged]], aim: float
+) -> list[Layer]:
+    """``judge`` tries the file with these layers wide. A huge layer must earn its bytes."""
+    sizes = {layer: _weight_count(layer) for layer in layers}
+    usual = statistics.median([size for size in sizes.values() if size] or [1])
+    power = {layer: 10 ** (-max(layer.db, -300) / 10) for layer in layers}
+    ordered = sorted(layers, key=lambda layer: -power[layer] / max(sizes[layer] / 4, usual))
+    tried = functools.cache(lambda count: judge(ordered[:count]))
+
+    def reaches(count: int, strictly: bool) -> bool:
+        for each in tried(count):
+            is_real = each.case.probe in ("example", "user")
+            least = aim if is_real else aim - _MADE_UP_ALLOWANCE_DB
+            # Made-up inputs can leave a channel nearly silent. The level says if that counts.
+            ratios = [r if is_real else replace(r, channel_db=math.inf) for r in each.ratios]
+            grade = clarity(ratios) if strictly else lowest_grade(ratios)
+            if each.level != "none" or grade < least:
+                return False
+        return True
+
+    count = _first(1, len(ordered), lambda count: reaches(count, strictly=False))
+    # The slices are worth a few more layers, but not the file's purpose.
+    weighted = [at for at, layer in enumerate(ordered) if sizes[layer]]
+    most = min(weighted[len(weighted) // 2] if weighted else len(ordered), 2 * count + 2)
+    if count < most and not reaches(count, strictly=True) and reaches(most, strictly=True):
+        count = _first(count + 1, most, lambda count: reaches(count, strictly=True))
+    return ordered[:count]
+
+
+def _first(least: int, most: int, holds: Callable[[int], bool]) -> int:
+    """Doubling first, since the answer is mostly small. ``most`` if it never holds."""
+    low = high = least
+    while high < most and not holds(high):
+        low, high = high + 1, min(most, 2 * high)
+    return low + bisect.bisect_left(range(low, high), True, key=holds)
+
+
+def _weight_count(layer: Layer) -> int:
+    read = (each for stretch in layer.stretches for op in stretch.ops for each in op.inputs)
+    return sum(
+        {
+            each.weight: each.value.size for each in read if each.weight and each.value.ndim > 1
+        }.values()
+    )

@@ -1,0 +1,182 @@
+"""Calls of the user's module. Each function here runs on a copy that is thrown away afterwards."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+from unittest import mock
+
+import torch
+
+from opcheck.exporter.kernel_cache import forget_recurrent_kernels
+from opcheck.exporter.private import pytree
+from opcheck.exporter.steps import Arguments
+from opcheck.fx import source, tensors
+from opcheck.fx.module_state import StateMarks, state_marks
+from opcheck.fx.trace import Trace
+from opcheck.inputs.other_values import other_values
+from opcheck.judge.rounding import Disturbance
+from opcheck.results.base import Location
+from opcheck.support.errors import root_cause
+
+
+class Rejected(Exception):
+    """The reference itself raises on these inputs."""
+
+    def __init__(self, text: str, location: Location | None = None) -> None:
+        super().__init__(text, location)
+        self.text = text
+        self.location = location
+
+
+class Conditions(IntEnum):
+    """How the module is run. Each is tried if it raises under the one before."""
+
+    FROZEN = 0
+    """On the CPU, where TF32 does not blur it, and with no graph kept for a backward pass."""
+    WITH_GRADIENTS = 1
+    ON_ITS_DEVICE = 2
+
+
+@dataclass
+class FirstCalls:
+    """What calling the module twice on the example shows."""
+
+    outputs: list[Any]
+    again: list[Any] | None = None
+    """The second call's outputs, if they are not the first's. Empty if that call raises."""
+    changed: StateMarks = field(default_factory=dict)
+    symbolic: dict[str, Location | None] = field(default_factory=dict)
+    """The autograd Functions with a ``symbolic`` method that it applied."""
+
+
+class ModuleRunner:
+    """Takes the leaves of the arguments, and gives the leaves of what the module returns."""
+
+    def __init__(self, model: torch.nn.Module, arguments: Arguments) -> None:
+        self.model = model
+        self.example, self.structure = pytree.tree_flatten(arguments)
+
+    def run(self, conditions: Conditions, inputs: Sequence[Any], fast_path: bool = False) -> Any:
+        return self.apply(conditions, inputs, _leaves_returned, fast_path=fast_path)
+
+    def apply(
+        self,
+        conditions: Conditions,
+        inputs: Sequence[Any],
+        function: Callable[..., Any],
+        *more: Any,
+        fast_path: bool = False,
+    ) -> Any:
+        """What ``function(model, args, kwargs, *more)`` returns."""
+        self._prepare(conditions)
+        copies = [_copy(value, conditions) for value in inputs]
+        args, kwargs = pytree.tree_unflatten(copies, self.structure)
+        forget_recurrent_kernels()
+        # Without gradients, torch's transformer takes a path that zeroes the padded positions.
+        with mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", fast_path):
+            try:
+                with torch.set_grad_enabled(torch.is_grad_enabled() or conditions > 0):
+                    return function(self.model, args, kwargs, *more)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise Rejected(root_cause(error), source.location_of_error(error)) from None
+
+    def run_each(self, conditions: Conditions, sets: Sequence[Sequence[Any]]) -> list[Any]:
+        answers = [None] * len(sets)
+        for index, inputs in enumerate(sets):
+            with contextlib.suppress(Rejected):
+                answers[index] = self.run(conditions, inputs)
+        return answers
+
+    def first_calls(self, conditions: Conditions) -> FirstCalls:
+        self._prepare(conditions)
+        before, torch_random = state_marks(self.model), torch.get_rng_state()
+        with _symbolic_functions() as symbolic:
+            calls = FirstCalls(self.run(conditions, self.example), symbolic=symbolic)
+        after = state_marks(self.model)
+        calls.changed = {name: mark for name, mark in after.items() if before.get(name) != mark}
+        torch.set_rng_state(torch_random)
+        try:
+            again = self.run(conditions, self.example)
+        except Rejected:
+            again = []
+        is_same = len(again) == len(calls.outputs) and all(map(_same, again, calls.outputs))
+        calls.again = None if is_same else again
+        return calls
+
+    def on_other_values(self, conditions: Conditions, seed: int, gentle: bool, number: int) -> Any:
+        inputs = next(itertools.islice(other_values(self.example, seed, gentle), number, None))
+        return self.run(conditions, inputs)
+
+    def in_eval_mode(self, conditions: Conditions) -> Any:
+        self.model.eval()
+        return self.run(conditions, self.example)
+
+    def without_gradients(self, conditions: Conditions) -> Any:
+        with torch.no_grad():
+            return self.run(conditions, self.example, fast_path=True)
+
+    def seeded(self, conditions: Conditions, inputs: Sequence[Any], seed: int) -> Any:
+        torch.default_generator.manual_seed(seed)
+        return self.run(conditions, inputs)
+
+    def disturbed(self, conditions: Conditions, inputs: Sequence[Any], number: int) -> Any:
+        with Disturbance(number).eagerly():
+            return self.run(conditions, inputs)
+
+    def traced(self, conditions: Conditions, inputs: Sequence[Any], trace: Trace) -> Trace:
+        with contextlib.suppress(Rejected), trace.eagerly():
+            self.run(conditions, inputs)
+        return trace
+
+    def _prepare(self, conditions: Conditions) -> None:
+        for tensor in itertools.chain(self.model.parameters(), self.model.buffers()):
+            if tensor.is_cpu and tensor.is_shared():  # A fork does not copy such memory.
+                tensor.data = tensor.data.clone()
+            if conditions < Conditions.ON_ITS_DEVICE and not tensor.is_cpu:
+                tensor.data = tensor.data.cpu()
+            if conditions == Conditions.FROZEN and tensor.is_leaf and tensor.requires_grad:
+                tensor.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def _symbolic_functions() -> Iterator[dict[str, Location | None]]:
+    found: dict[str, Location | None] = {}
+    apply = vars(torch.autograd.Function)["apply"]
+
+    def noted(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(cls, "symbolic") and cls.__name__ not in found:
+            found[cls.__name__] = source.origin_of(None)
+        return apply.__get__(None, cls)(*args, **kwargs)
+
+    with mock.patch.object(torch.autograd.Function, "apply", classmethod(noted)):
+        yield found
+
+
+def _copy(value: Any, conditions: Conditions) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = value.detach().to(value.device if conditions > 1 else "cpu", copy=True)
+    return copy.requires_grad_(value.requires_grad and conditions > 0)
+
+
+def _leaves_returned(model: torch.nn.Module, args: Any, kwargs: Any) -> list[Any]:
+    return [_plain(leaf) for leaf in tensors.leaves(model(*args, **kwargs))]
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().to("cpu", copy=True)
+    return leaf if isinstance(leaf, bool | int | float | str) else None
+
+
+def _same(one: Any, other: Any) -> bool:
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return type(one) is type(other) and bool(one == other)
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -1,0 +1,205 @@
+"""An ONNX file as the reference: plain ONNX Runtime on the CPU, with no optimizations."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+from torch import Tensor
+
+from opcheck.fx import tensors
+from opcheck.locate.file.stepping import Stepper
+from opcheck.models.made_up_inputs import inputs_from_shapes
+from opcheck.models.recording import TooMuchToRecord
+from opcheck.models.reference import Disturbed, extends
+from opcheck.models.trace import Entry, Trace
+from opcheck.onnx_graph import op_kinds, provenance
+from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.pieces import PieceRunner, with_weights_inside
+from opcheck.runtimes.protocol import Array, RuntimeFailure
+from opcheck.support.errors import InputError
+
+_NUDGED_RUNS = 4
+_NUDGE_EPSILONS = 8
+
+
+class OnnxReference:
+    computes_in_half = False
+
+    def __init__(self, runner: PieceRunner, given: Any, seed: int, most_bytes: float) -> None:
+        """Without ``given`` inputs, they are made from the declared shapes."""
+        self._runner, self._most_bytes = runner, most_bytes
+        self.file = file = runner.file
+        self.input_names = [value.name for value in file.inputs]
+        self.output_names = [value.name for value in file.outputs]
+        self.caveats: list[str] = []
+        try:
+            runner.run_path(file.path, None, "none")
+        except RuntimeFailure as failure:
+            raise DoesNotLoad(file.path, failure) from None
+        if given is None:
+            self.example = self._made_up(seed)
+            return
+        try:
+            self.example = self.leaves_of(given)
+        except InputError as error:
+            raise InputError(f"The example does not fit the reference: {error}.") from None
+
+    def run(self, inputs: Sequence[Any], made_up: bool = False) -> list[Tensor]:
+        outputs = self._runner.run_path(self.file.path, self._feeds(inputs), "none")
+        return [tensors.from_array(output) for output in outputs]
+
+    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
+        return self.run(inputs)
+
+    def noise(self, inputs: Sequence[Any]) -> Iterator[list[Tensor]]:
+        """Every product is off by as much as another order of summing could make it."""
+        trace = self.trace(inputs)
+        products = [e for e in trace.entries if op_kinds.is_product(e.op) or e.op == "onnx.Softmax"]
+        moved = [entry for entry in products if entry.value.dtype in (np.float32, np.float16)]
+        run = self.disturbed(inputs, moved)
+        for seed in range(_NUDGED_RUNS):
+            generator = np.random.default_rng(seed)
+            with contextlib.suppress(RuntimeFailure):
+                yield run({entry: _rounding_of(entry.value, generator) for entry in moved})
+
+    def leaves_of(self, input_set: Any) -> list[Any]:
+        names = self.input_names
+        if isinstance(input_set, tuple | list) and [type(each) for each in input_set] == [dict]:
+            [input_set] = input_set
+        if isinstance(input_set, Mapping):
+            if missing := [name for name in names if name not in input_set]:
+                raise InputError(f"it lacks {missing}, and has {list(input_set)}")
+            input_set = [input_set[name] for name in names]
+        values = list(input_set) if isinstance(input_set, tuple | list) else [input_set]
+        if len(values) != len(names):
+            raise InputError(f"it has {len(values)} values, and {self.file.path} takes {names}")
+        try:
+            arrays = [tensors.to_array(v) if isinstance(v, Tensor) else np.array(v) for v in values]
+            return [tensors.from_array(array) for array in self._feeds(arrays).values()]
+        except (TypeError, ValueError) as error:
+            raise InputError(f"it holds something other than arrays of numbers: {error}") from None
+
+    def trace(self, inputs: Sequence[Any]) -> Trace:
+        file, stepper, trace = self.file, Stepper(self._runner), Trace()
+        values, room = self._feeds(inputs), self._most_bytes
+        entries: dict[str, Entry] = {}
+        for position, name in enumerate(self.input_names):
+            entries[name] = trace.add(Entry(values[name], key=name, reach=1 << position))
+            trace.inputs[position] = entries[name]
+        for node in filter(stepper.runs_alone, file.nodes):
+            outputs = stepper.run(node, values, {}).outputs
+            if not outputs:
+                stepper.deferred.update(node.outputs)
+            if (room := room - sum(array.nbytes for array in outputs.values())) < 0:
+                raise TooMuchToRecord
+            values.update(outputs)
+            read = [entries[name] for name in stepper.needs(node)]
+            reach = 0
+            for each in () if node.op_type in op_kinds.SIZE_QUERIES else read:
+                reach |= each.reach
+            read += self._weights(stepper.piece(node))
+            place = provenance.module_of(node), provenance.location_of(node)
+            for name, array in outputs.items():
+                entry = Entry(stepper.real(name, array), node.op, read, *place, name, reach=reach)
+                entries[name] = trace.add(entry)
+        for name, output in zip(self.output_names, self.run(inputs), strict=True):
+            trace.outputs.append(entries.get(name) or trace.add(Entry(tensors.to_array(output))))
+        return trace
+
+    def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed:
+        """One copy of the model, with an input that is added to each of the values."""
+        file, model = self.file, onnx.ModelProto()
+        model.CopyFrom(file.model)
+        taken = {*file.producers, *file.stored, *self.input_names}
+        fresh = (name for n in itertools.count() if (name := f"opcheck_{n}") not in taken)
+        makers = {name: node for node in model.graph.node for name in node.output}
+        quiet, names = self._feeds(inputs), {}
+        for entry in entries:
+            value, dtype = str(entry.key), entry.value.dtype
+            if value in makers and dtype.kind == "f" and not self._is_quantized(value):
+                calm, names[entry] = next(fresh), next(fresh)
+                makers[value].output[list(makers[value].output).index(value)] = calm
+                model.graph.node.append(helper.make_node("Add", [calm, names[entry]], [value]))
+                declared = model.graph.input.add(name=names[entry])
+                declared.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+                quiet[names[entry]] = np.zeros((), dtype)
+        path = self._runner.save(with_weights_inside(file, model))
+
+        def run(errors: Mapping[Entry, Array]) -> list[Tensor]:
+            added = {
+                names[entry]: error.reshape(entry.value.shape).astype(entry.value.dtype)
+                for entry, error in errors.items()
+                if entry in names
+            }
+            outputs = self._runner.run_path(path, {**quiet, **added}, "none")
+            return [tensors.from_array(output) for output in outputs]
+
+        return run
+
+    def weights_like(self, shape: Sequence[int]) -> Iterator[Array]:
+        held = self.file.stored.values()
+        return (self.file.array(each) for each in held if extends(each.dims, shape))
+
+    def weight(self, entry: Entry) -> Array:
+        return self.file.array(self.file.stored[entry.weight])
+
+    def _is_quantized(self, value: str) -> bool:
+        node = self.file.producers[value]
+        return node.op_type.startswith(("QLinear", "QGemm")) or any(
+            reader.op_type.startswith(("QLinear", "QGemm", "Dequantize"))
+            for reader in self.file.readers.get(value, ())
+        )
+
+    def _weights(self, piece: list[Node]) -> list[Entry]:
+        stored = self.file.stored
+        names = dict.fromkeys(name for node in piece for name in node.inputs if name in stored)
+        # A stand-in of the right shape, since a copy of every weight would double the memory.
+        return [
+            Entry(np.broadcast_to(np.float32(0), stored[name].dims), weight=name)
+            for name in names
+            if stored[name].dims
+        ]
+
+    def _feeds(self, inputs: Sequence[Any]) -> dict[str, Array]:
+        feeds = {}
+        for declared, value in zip(self.file.inputs, inputs, strict=True):
+            array = value if isinstance(value, np.ndarray) else tensors.to_array(value)
+            dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+            feeds[declared.name] = array.astype(dtype, copy=False)
+        return feeds
+
+    def _made_up(self, seed: int) -> list[Any]:
+        failures = []
+        for inputs in inputs_from_shapes(self.file, torch.Generator().manual_seed(seed % 2**63)):
+            try:
+                self.run(inputs)
+            except RuntimeFailure as failure:
+                failures.append(failure.text)
+            else:
+                self.caveats.append("The inputs were made up from the declared shapes.")
+                return inputs
+        raise InputError(
+            f"{self.file.path} does not run on inputs made from its declared shapes. Give real"
+            f" ones with --inputs, or as args. The runtime says: {failures[0]}"
+        )
+
+
+class DoesNotLoad(InputError):
+    """Plain ONNX Runtime rejects the reference file."""
+
+    def __init__(self, path: Path, failure: RuntimeFailure) -> None:
+        super().__init__(f"The reference {path} does not load in ONNX Runtime: {failure.text}")
+        self.failure = failure
+
+
+def _rounding_of(value: Array, generator: np.random.Generator) -> Array:
+    sizes = np.abs(np.nan_to_num(value.astype(np.float32), posinf=0, neginf=0))
+    reach = sizes * np.finfo(value.dtype).eps
+    reach += _NUDGE_EPSILONS * np.finfo(np.float32).eps * (sizes + np.median(sizes))
+    return np.asarray(reach * generator.uniform(-1, 1, value.shape))

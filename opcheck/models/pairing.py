@@ -1,0 +1,203 @@
+"""Which input and output of the file is which of the reference's."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+from torch import Tensor
+
+from opcheck.fx import tensors
+from opcheck.models.trace import Entry, is_float
+from opcheck.onnx_graph.file import OnnxFile, declared_shape
+from opcheck.runtimes.protocol import Array
+from opcheck.support.errors import InputError, unknown
+
+_MOST_ORDERS = 24
+_MOST_STEPS = 10_000
+_CLEARLY_NEARER = 0.2
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """For names of the file, positions among the reference's inputs and outputs."""
+
+    file: OnnxFile
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+    def feeds(self, values: Sequence[Any]) -> dict[str, Array]:
+        feeds = {}
+        for declared in self.file.inputs:
+            with np.errstate(all="ignore"):
+                array = tensors.to_array(values[self.inputs[declared.name]])
+                feeds[declared.name] = array.astype(_dtype(declared), copy=False)
+        return feeds
+
+    def expected(self, outputs: Sequence[Any]) -> list[Any]:
+        return [outputs[position] for position in self.outputs.values()]
+
+    def actual(self, arrays: Sequence[Array], expected: Sequence[Tensor]) -> list[Tensor]:
+        """The paired outputs. One that was only narrowed gets the reference's dtype again."""
+        by_name = dict(zip((value.name for value in self.file.outputs), arrays, strict=True))
+        found = [tensors.from_array(by_name[name]) for name in self.outputs]
+        wanted = [tensors.as_real(each) for each in expected]
+        return [
+            got.to(want.dtype) if got.is_floating_point() == want.is_floating_point() else got
+            for got, want in zip(found, wanted, strict=True)
+        ]
+
+
+def input_orders(
+    file: OnnxFile, names: Sequence[str], values: Sequence[Any], given: Mapping[str, str | int]
+) -> list[dict[str, int]]:
+    """The ways to pair the inputs, likeliest first. There are several only if names do not tell."""
+    numbers = [at for at, value in enumerate(values) if isinstance(value, Tensor | int | float)]
+    known = _by_name([value.name for value in file.inputs], names, given, "input")
+    declared = {value.name: value for value in file.inputs}
+    known = {
+        name: at
+        for name, at in known.items()
+        if at in numbers and (name in given or _fits(declared[name], values[at], by_name=True))
+    }
+    free = sorted(set(numbers) - set(known.values()), key=lambda at: (_is_plain(values[at]), at))
+    choices = {
+        value.name: [at for at in free if _fits(value, values[at])]
+        for value in file.inputs
+        if value.name not in known
+    }
+    orders = [{**known, **rest} for rest in itertools.islice(_distinct(choices), _MOST_ORDERS)]
+    misfits = [name for name, at in known.items() if not _fits_sizes(declared[name], values[at])]
+    if not orders or misfits:
+        ours = [_described(names[at], at, values[at]) for at in numbers]
+        raise _unpaired("input", ours, file.inputs)
+    return orders
+
+
+def pair_outputs(
+    file: OnnxFile,
+    names: Sequence[str],
+    expected: Sequence[Tensor],
+    actual: Sequence[Array] | None,
+    given: Mapping[str, str | int],
+    in_order: bool,
+) -> dict[str, int]:
+    """By name, else by value, else by position. ``actual`` is None if the file does not run."""
+    own = [value.name for value in file.outputs]
+    if in_order and not given and len(own) == len(expected):
+        return dict(zip(own, range(len(own)), strict=True))
+    pairs = _by_name(own, names, given, "output")
+    wanted = [Entry(tensors.to_array(each)) for each in expected]
+
+    def left() -> tuple[list[str], list[int]]:
+        positions = [at for at in range(len(expected)) if at not in pairs.values()]
+        return [name for name in own if name not in pairs], positions
+
+    errors = {
+        (name, at): wanted[at].error_of(array)
+        for name, array in zip(own, actual or (), strict=False)
+        for at in left()[1]
+        if name not in pairs and array.shape == wanted[at].value.shape
+        if is_float(array) == is_float(wanted[at].value)
+    }
+    ranked = sorted(errors, key=lambda pair: (errors[pair], pair[1] != own.index(pair[0])))
+    for most in (_CLEARLY_NEARER, math.inf):
+        unpaired, positions = left()
+        if most == math.inf and len(unpaired) == len(positions):
+            alike = all(pair in errors for pair in zip(unpaired, positions, strict=True))
+            if alike or not errors:
+                break
+        for name, at in ranked:
+            if errors[name, at] <= most and name not in pairs and at not in pairs.values():
+                pairs[name] = at
+    unpaired, positions = left()
+    if len(unpaired) == len(positions) or actual is None:
+        pairs.update(zip(unpaired, positions, strict=False))
+    elif unpaired and positions:
+        ours = [_described(names[at], at, value) for at, value in enumerate(expected)]
+        raise _unpaired("output", ours, file.outputs)
+    return {name: pairs[name] for name in own if name in pairs}
+
+
+def _by_name(
+    own: Sequence[str], theirs: Sequence[str], given: Mapping[str, str | int], what: str
+) -> dict[str, int]:
+    pairs = {}
+    for name, partner in given.items():
+        if name not in own:
+            raise unknown(f"{what} of the file:", name, own)
+        if partner in theirs:
+            pairs[name] = theirs.index(partner)
+        elif str(partner).isdecimal() and int(partner) < len(theirs):
+            pairs[name] = int(partner)
+        else:
+            choices = [each or str(at) for at, each in enumerate(theirs)]
+            raise unknown(f"{what} of the reference:", str(partner), choices)
+    positions = {_plain_name(name): at for at, name in enumerate(theirs) if name}
+    for name in own:
+        at = positions.get(_plain_name(name))
+        if at is not None and name not in pairs and at not in pairs.values():
+            pairs[name] = at
+    return pairs
+
+
+def _distinct(choices: Mapping[str, list[int]]) -> Iterator[dict[str, int]]:
+    waiting: list[tuple[int, ...]] = [()]
+    lists = list(choices.values())
+    for _ in range(_MOST_STEPS):
+        if not waiting:
+            return
+        if len(chosen := waiting.pop()) == len(lists):
+            yield dict(zip(choices, chosen, strict=True))
+        else:
+            waiting += ((*chosen, at) for at in reversed(lists[len(chosen)]) if at not in chosen)
+
+
+def _fits(declared: onnx.ValueInfoProto, value: Any, by_name: bool = False) -> bool:
+    if not declared.type.tensor_type.elem_type:
+        return False
+    same_kind = ("float" in _dtype(declared).name) == is_float(tensors.to_array(value))
+    return _fits_sizes(declared, value) and (by_name or same_kind)
+
+
+def _fits_sizes(declared: onnx.ValueInfoProto, value: Any) -> bool:
+    sizes, shape = declared_shape(declared), tensors.to_array(value).shape
+    if sizes is None:
+        return True
+    pairs = zip(sizes, shape, strict=False)
+    return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in pairs)
+
+
+def _unpaired(what: str, ours: list[str], theirs: Sequence[onnx.ValueInfoProto]) -> InputError:
+    listed = []
+    for value in theirs:
+        sizes = ", ".join(str(size or "?") for size in declared_shape(value) or ())
+        is_tensor = value.type.tensor_type.elem_type
+        listed.append(f"{value.name} ({f'{_dtype(value)}[{sizes}]' if is_tensor else 'no tensor'})")
+    return InputError(
+        f"The {what}s cannot be paired. The reference has: {', '.join(ours) or 'none'}. The file"
+        f" has: {', '.join(listed)}. Pair them with --map-{what} FILE_NAME=REFERENCE_NAME, or"
+        f" Options({what}_map=...); a position will do for the reference's name."
+    )
+
+
+def _described(name: str, position: int, value: Any) -> str:
+    return f"{name or position} ({tensors.info(value)})"
+
+
+def _dtype(declared: onnx.ValueInfoProto) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+
+
+def _is_plain(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor)
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name).strip("_").lower()

@@ -1,1 +1,0 @@
-"""The ways from a model to things that can be run."""
