@@ -5,11 +5,13 @@ import importlib
 import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from opcheck.config.options import Options
+from opcheck.judge.excuses import counted_in
 from opcheck.judge.outcome import Inconclusive
 from opcheck.report import Report
 from opcheck.results import messages, rules
@@ -42,13 +44,14 @@ class RunRecord:
     caveats: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     input_error: str = ""
+    excuses: Counter[str] = field(default_factory=Counter)
     attachments: dict[str, bytes] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def guard(self, doing: str) -> Iterator[None]:
-        """Time a phase, and keep its exception as bad input or as opcheck's own error."""
+        """Time a phase, count its excuses, and keep its exception as bad input or an own error."""
         try:
-            with debug.timed(doing):
+            with debug.timed(doing), counted_in(self.excuses):
                 yield
         except InputError as error:
             self.input_error = str(error)
@@ -89,6 +92,7 @@ class RunRecord:
             errors=tuple(self.errors),
             input_error=self.input_error,
             caveats=tuple(dict.fromkeys([*self.caveats, *self.runtime.caveats])),
+            excuses=dict(sorted(self.excuses.items())),
             **fields,
         )
         return Report((run,), dict(self.attachments))

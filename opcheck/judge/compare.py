@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.outcome import MATCH, Differs, Match
 from opcheck.results import rules
 from opcheck.results.base import Number, number
@@ -71,7 +72,9 @@ def magnitudes(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
     Values near the dtype's limit are masks. In the mean they would excuse any error elsewhere.
     """
     sizes = widen(tensor).abs().nan_to_num_(nan=0, posinf=0)
-    limit = torch.finfo(dtype).max / 4 if dtype.is_floating_point else math.inf
+    limit = (
+        torch.finfo(dtype).max * limits.MASK_SHARE_OF_MAX if dtype.is_floating_point else math.inf
+    )
     typical, top = sizes, largest(sizes)
     if top >= limit:
         typical = sizes.masked_fill(sizes >= limit, 0)

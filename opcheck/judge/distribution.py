@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcheck.judge import limits
 from opcheck.judge.compare import align, comparable, distance, magnitudes, widen, wrong_values
 from opcheck.judge.model import relative_allowance
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.judge.scale import local_scale
 from opcheck.results import rules
 
-DRAWS = 16
-_SHUFFLES = 1000
-_TIMES_SHUFFLED = 2
-_MOST_NOISE_FOR_A_PASS = 0.1
+DRAWS = limits.DRAWS
 _CRITERION = f"the spread of {DRAWS} draws from each side"
 
 
@@ -42,12 +40,12 @@ def compare_draws(index: int, actual: Sequence[Tensor], expected: Sequence[Tenso
     sizes, scale = local_scale(means[1])
     dtype = expected[0].dtype
     # The draws stand in for a measurement of rounding, so narrow floats get some steps.
-    steps = 8 if dtype.itemsize < 4 else 1
+    steps = limits.NARROW_DRAW_STEPS if dtype.itemsize < 4 else 1
     rounding = steps * relative_allowance(dtype) * (sizes + scale) if dtype.is_floating_point else 0
     error = distance(*means).masked_fill_(~(got.isfinite().any(0) | want.isfinite().any(0)), 0)
 
     widths = (got_high - got_low + high - low).nan_to_num_(nan=0)
-    apart = wrong_values(index, *means, error, 1.5 * widths + rounding, _CRITERION)
+    apart = wrong_values(index, *means, error, limits.TIMES_RANGES * widths + rounding, _CRITERION)
     if isinstance(apart, Differs):
         return apart
     if bool((high > low).any()) and not bool((got_high > got_low).any()):
@@ -60,13 +58,18 @@ def compare_draws(index: int, actual: Sequence[Tensor], expected: Sequence[Tenso
     if _sides_differ(pooled):
         return wrong_values(index, *means, error, rounding + spreads[1] / DRAWS, _CRITERION)
     deviations = torch.cat([(each - each.mean(0)).abs() for each in (got, want)]).nan_to_num_(0, 0)
-    relative = (deviations / (deviations.mean(0) + 1e-30)) * (widths > 4 * rounding)
+    relative = (deviations / (deviations.mean(0) + 1e-30)) * (
+        widths > limits.AUDIBLE_RANGE * rounding
+    )
     total = relative.reshape(len(relative), -1).mean(1, keepdim=True)
     ratio = float(spreads[0].norm() / (spreads[1].norm() + 1e-30))
-    if not 2 / 3 < ratio < 3 / 2 and total.numel() and _are_separate(total.flatten()):
+    if not 1 / limits.SPREAD_RATIO < ratio < limits.SPREAD_RATIO and _are_separate(total.flatten()):
         detail = f"output {index} varies {ratio:.2g} times as much as PyTorch's"
         return Differs(rules.WRONG_VALUES, "has another distribution", detail, output=index)
-    if magnitudes(spreads[1], dtype)[1] <= _MOST_NOISE_FOR_A_PASS * magnitudes(means[1], dtype)[1]:
+    if (
+        magnitudes(spreads[1], dtype)[1]
+        <= limits.MOST_NOISE_FOR_A_PASS * magnitudes(means[1], dtype)[1]
+    ):
         return Match(f"Output {index} is random, and was compared by {DRAWS} draws.")
     return Inconclusive(rules.RANDOM, f"{DRAWS} draws from each side look alike")
 
@@ -77,10 +80,10 @@ def _sides_differ(pooled: Tensor) -> bool:
     products = (rows @ rows.T).double()
     sides = torch.ones(len(rows), dtype=torch.float64)
     sides[len(rows) // 2 :] = -1
-    orders = torch.rand(_SHUFFLES, len(rows), generator=torch.Generator().manual_seed(0))
+    orders = torch.rand(limits.SHUFFLES, len(rows), generator=torch.Generator().manual_seed(0))
     shuffled = sides[orders.argsort(1)]
     chance = ((shuffled @ products) * shuffled).sum(1).max()
-    return bool(sides @ products @ sides > _TIMES_SHUFFLED * chance)
+    return bool(sides @ products @ sides > limits.TIMES_SHUFFLED * chance)
 
 
 def _are_separate(values: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opcheck.config.options import Tolerance
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.compare import (
     align,
     comparable,
@@ -20,6 +21,7 @@ from opcheck.judge.compare import (
     widen,
     wrong_values,
 )
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.plateaus import Plateaus
 from opcheck.judge.scale import least_mean, local_scale
@@ -29,18 +31,13 @@ from opcheck.results import rules
 Noise = Callable[[], Iterable[Sequence[Any]]]
 """Lazily gives the reference's outputs from runs that round in other ways."""
 
-_RELATIVE = {torch.float32: 1e-3, torch.float64: 1e-6}
-_NARROW_EPSILONS = 1
-_TIMES_TYPICAL_MOVEMENT = 4
-_TIMES_LARGEST_MOVEMENT = 2
-# Further runs will not explain an error that is this far beyond what three have shown.
-_HOPELESS_EXCESS, _LEAST_RUNS = 30, 3
-_LARGE_SHARE = 0.1
 _MOVED = Match("Some elements differ, but no more than rounding moves PyTorch's own.")
 
 
 def relative_allowance(dtype: torch.dtype) -> float:
-    return _RELATIVE.get(dtype) or _NARROW_EPSILONS * torch.finfo(dtype).eps
+    return (
+        limits.OUTPUT_SHARE.get(dtype.itemsize) or limits.NARROW_OUTPUT_EPS * torch.finfo(dtype).eps
+    )
 
 
 def gravest(outcomes: Iterable[Outcome]) -> Outcome:
@@ -101,9 +98,15 @@ class OutputJudge:
         unit = (sizes + scale).clamp_(min=torch.finfo(expected.dtype).tiny / relative)
         if not (error > relative * unit).any():
             return MATCH
-        if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
+        if self._is_tolerated(index, actual, expected):
             return MATCH
         return self._against_noise(index, actual, expected, error / unit, unit)
+
+    def _is_tolerated(self, index: int, actual: Tensor, expected: Tensor) -> bool:
+        if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
+            Excuse.USER_TOLERANCE.use()
+            return True
+        return False
 
     def _against_noise(
         self, index: int, actual: Tensor, expected: Tensor, error: Tensor, unit: Tensor
@@ -115,11 +118,14 @@ class OutputJudge:
         overflowed = torch.zeros_like(error, dtype=torch.bool)
         plateaus = Plateaus(expected)
         # The largest of many scattered errors grows with their number.
-        times_typical = max(_TIMES_TYPICAL_MOVEMENT, math.sqrt(2 * math.log(error.numel())))
+        times_typical = max(limits.TIMES_TYPICAL_MOVEMENT, math.sqrt(2 * math.log(error.numel())))
         for count, other in enumerate(self._same_shaped(index, expected), 1):
             if not expected.isfinite().all():
                 # PyTorch overflows where a runtime that computes in a wider type does not.
-                near = distance(actual, other) <= 4 * relative * widen(other).abs()
+                near = (
+                    distance(actual, other)
+                    <= limits.OVERFLOW_TIMES_SHARE * relative * widen(other).abs()
+                )
                 overflowed |= near & ~expected.isfinite() & other.isfinite()
                 error = error.masked_fill(overflowed, 0)
             # Being pushed out of a function's domain says nothing about finite answers.
@@ -127,25 +133,29 @@ class OutputJudge:
             squares += moved.square()
             most, longest = most.maximum(moved), max(longest, float(moved.norm()))
             typical = (squares / count).maximum(least_mean(_clipped(squares / count))).sqrt_()
-            allowed = relative + (times_typical * typical).maximum(_TIMES_LARGEST_MOVEMENT * most)
+            allowed = relative + (times_typical * typical).maximum(
+                limits.TIMES_LARGEST_MOVEMENT * most
+            )
             plateaus.observe(moved * unit)
-            held = plateaus.excused(error * unit, _TIMES_LARGEST_MOVEMENT)
+            held = plateaus.excused(error * unit, limits.TIMES_LARGEST_MOVEMENT)
             # Rounding errors scatter. If all are near their limit, they are something else.
             beyond = (error - relative).clamp_(min=0).masked_fill_(held, 0)
-            if float(beyond.norm()) > _TIMES_LARGEST_MOVEMENT * longest:
+            if float(beyond.norm()) > limits.TIMES_LARGEST_MOVEMENT * longest:
                 allowed = allowed.minimum(relative + _scaled_to(typical, longest))
+            needs_plateau = bool((held & (error > allowed)).any())
             allowed = torch.where(held, allowed.maximum(error), allowed)
             excess = largest(error / allowed)
             if excess <= 1:
+                (Excuse.PLATEAU if needs_plateau else Excuse.ROUNDING).use()
                 return _excused(index, error * unit, expected, bool(overflowed.any()))
-            if excess > _HOPELESS_EXCESS and count >= _LEAST_RUNS:
+            if excess > limits.HOPELESS_EXCESS and count >= limits.RUNS_BEFORE_HOPELESS:
                 break
         criterion = f"{relative:.2g} of its own scale, and what rounding moves PyTorch's output"
         return wrong_values(index, actual, expected, error * unit, allowed * unit, criterion)
 
     def _compare_whole_numbers(self, index: int, actual: Tensor, expected: Tensor) -> Outcome:
         """A value is excused if PyTorch gives that very one when it rounds in another way."""
-        if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
+        if self._is_tolerated(index, actual, expected):
             return MATCH
         differing = unseen = actual != expected
         lowest = highest = expected.double()
@@ -153,9 +163,12 @@ class OutputJudge:
             unseen = unseen & (actual != other)
             lowest, highest = lowest.minimum(other.double()), highest.maximum(other.double())
             if not unseen.any():
-                return _MOVED if differing.float().mean() <= 0.5 else _unstable(index)
+                Excuse.FLIPPED_INTEGER.use()
+                is_rare = differing.float().mean() <= limits.MOST_UNSTABLE_SHARE
+                return _MOVED if is_rare else _unstable(index)
         outside = unseen & ~((lowest < actual.double()) & (actual.double() < highest))
         if not outside.any():
+            Excuse.FLIPPED_INTEGER.use()
             return _unstable(index)
         error = distance(actual, expected) * outside
         return wrong_values(index, actual, expected, error, 0.0, "exact match")
@@ -170,6 +183,7 @@ class OutputJudge:
         for outputs in self._disturbed() if len(shape) == len(seen[0]) else ():
             seen.append(comparable(outputs[index], actual[index]).shape)
             if all(min(sizes) <= size <= max(sizes) for size, *sizes in zip(shape, *seen)):  # noqa: B905
+                Excuse.UNSTABLE_SIZE.use()
                 return _unstable(index)
         return difference
 
@@ -191,20 +205,23 @@ class OutputJudge:
 
 def _clipped(squares: Tensor) -> Tensor:
     """A few elements that jump must not excuse their neighbours."""
-    flat = squares.flatten()[:: max(1, squares.numel() // 20_000) | 1]
-    return squares.clamp(max=flat.kthvalue(1 + (len(flat) - 1) * 9 // 10).values)
+    flat = squares.flatten()[:: max(1, squares.numel() // limits.SAMPLE_SIZE) | 1]
+    return squares.clamp(
+        max=flat.kthvalue(1 + int((len(flat) - 1) * (1 - limits.JUMPING_SHARE))).values
+    )
 
 
 def _scaled_to(typical: Tensor, norm: float) -> Tensor:
-    return typical * (_TIMES_LARGEST_MOVEMENT * norm / max(float(typical.norm()), 1e-30))
+    return typical * (limits.TIMES_LARGEST_MOVEMENT * norm / max(float(typical.norm()), 1e-30))
 
 
 def _excused(index: int, error: Tensor, expected: Tensor, overflowed: bool) -> Outcome:
     if overflowed:
+        Excuse.OVERFLOW_IN_PYTORCH.use()
         return Inconclusive(rules.ILL_CONDITIONED, f"output {index} overflows in PyTorch alone")
     sizes, rms = magnitudes(expected, expected.dtype)
-    large = float((error > _LARGE_SHARE * (sizes + rms)).float().mean())
-    return _unstable(index) if large > 0.5 else _MOVED if large else MATCH
+    large = float((error > limits.LARGE_ERROR * (sizes + rms)).float().mean())
+    return _unstable(index) if large > limits.MOST_UNSTABLE_SHARE else _MOVED if large else MATCH
 
 
 def _unstable(index: int) -> Inconclusive:

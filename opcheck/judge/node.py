@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from opcheck.config.options import Tolerance
+from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import run_call
-from opcheck.judge import float64, op_traits
+from opcheck.judge import float64, limits, op_traits
 from opcheck.judge.compare import (
     align,
     comparable,
@@ -21,25 +22,13 @@ from opcheck.judge.compare import (
     outside_tolerance,
     wrong_values,
 )
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.rounding import graph_noise
 from opcheck.judge.shortcuts import within_share_of_rms
 from opcheck.judge.ties import settle_ties
 from opcheck.results import rules
-
-# torch.testing.assert_close's (rtol, atol), but for float64, where its 1e-7 would pass float32.
-_CLOSE = {
-    torch.float16: (1e-3, 1e-5),
-    torch.bfloat16: (1.6e-2, 1e-5),
-    torch.float32: (1.3e-6, 1e-5),
-    torch.float64: (1e-14, 1e-14),
-}
-_TIMES_EAGER = 4
-# Errors are counted in units of eps * (|reference| + rms(reference)).
-_FLOOR_UNITS = {8: 100, 4: 100, 2: 4, 1: 1}
-_NUDGE_ULPS = {8: 16, 4: 16, 2: 1, 1: 0}
-_SLIGHT_TIMES_FLOOR = 20
 
 Doubles = Callable[[float], list[Any] | None]
 
@@ -70,6 +59,8 @@ def judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
 
     actual = settle_ties(call, case.values, actual, case.output)
     if case.may_overflow and not all(want.isfinite().all() for want in expected):
+        if any(distance(a, e)[~e.isfinite()].any() for a, e in zip(actual, expected, strict=True)):
+            Excuse.OVERFLOWING_EDGE.use()
         if op_traits.accumulates(call.family):
             return Inconclusive(rules.NO_VALID_INPUTS, "the inputs tried overflow in PyTorch")
         actual = [a.where(e.isfinite(), e) for a, e in zip(actual, expected, strict=True)]
@@ -107,6 +98,8 @@ def _judge_values(
             difference = wrong_values(index, got, want, distance(got, want), 0.0, "exact match")
         elif tolerance is not None:
             difference = outside_tolerance(index, got, want, tolerance)
+            if difference == MATCH:
+                Excuse.USER_TOLERANCE.use()
         else:
             summation = functools.partial(op_traits.summation_errors, call, values)
             difference = _judge_floats(index, got, want, doubles, summation)
@@ -121,7 +114,11 @@ def _near(dtype: torch.dtype) -> float:
     To fail, the runtime's error must pass both the floor and four times eager's, so it must be
     more than three quarters of the floor away from eager.
     """
-    return torch.finfo(dtype).eps * _FLOOR_UNITS[dtype.itemsize] * (1 - 1 / _TIMES_EAGER)
+    return (
+        torch.finfo(dtype).eps
+        * limits.NODE_FLOOR[dtype.itemsize]
+        * (1 - 1 / limits.NODE_TIMES_EAGER)
+    )
 
 
 def _judge_floats(
@@ -131,15 +128,15 @@ def _judge_floats(
     doubles: Doubles,
     summation: Callable[[], Tensor | None],
 ) -> Match | Differs:
-    limits, width = torch.finfo(eager.dtype), eager.element_size()
-    floor = _FLOOR_UNITS[width]
+    info, width = torch.finfo(eager.dtype), eager.element_size()
+    floor = limits.NODE_FLOOR[width]
     gap = distance(actual, eager)
     sizes, rms = magnitudes(eager, eager.dtype)
 
     near = _near(eager.dtype)
     if largest(gap) <= near * rms or not (gap > near * (sizes + rms)).any():
         return MATCH
-    rtol, atol = _CLOSE.get(eager.dtype, (0.0, 0.0))
+    rtol, atol = limits.NODE_CLOSE.get(tensors.dtype_name(eager.dtype), (0.0, 0.0))
     if not (gap > atol * min(1.0, rms) + rtol * sizes).any():
         return MATCH
 
@@ -153,20 +150,26 @@ def _judge_floats(
     exact = eager.double() if exact is None else exact.double()
     sizes, rms = magnitudes(exact, eager.dtype)
     # Below the smallest normal number, floats have no relative precision to ask for.
-    smallest = limits.tiny * (limits.eps if eager.dtype == torch.float16 else 1)
-    unit = (limits.eps * (sizes + rms)).clamp_(min=smallest)
+    smallest = info.tiny * (info.eps if eager.dtype == torch.float16 else 1)
+    unit = (info.eps * (sizes + rms)).clamp_(min=smallest)
     error = torch.minimum(distance(actual.double(), exact), gap.double())
 
     def worst_units(other: Tensor) -> float:
         return largest((distance(other.double(), exact) / unit).nan_to_num_(nan=0, posinf=0))
 
-    units = max(floor, _TIMES_EAGER * worst_units(eager))
+    units = max(floor, limits.NODE_TIMES_EAGER * worst_units(eager))
+    excuse = Excuse.AS_EXACT_AS_PYTORCH
     if (error > units * unit).any():
+        excuse = Excuse.CANCELLING_SUM
         # A sum that cancels may be wrong by as much as rounding its terms would move it.
-        nudged = in_double(_NUDGE_ULPS[width] * limits.eps)
+        nudged = in_double(limits.NODE_NUDGE[width] * info.eps)
         units = max(units, 0 if nudged is None else worst_units(nudged))
         if (bound := summation()) is not None:
             units = max(units, largest(bound / unit))
-    slight = not (error > (_SLIGHT_TIMES_FLOOR * floor * unit).clamp_(min=atol / 10)).any()
+    if not (error > units * unit).any():
+        excuse.use()
+        return MATCH
+    imprecise = limits.SLIGHT_TIMES_FLOOR * floor * unit
+    slight = not (error > imprecise.clamp_(min=atol * limits.SLIGHT_SHARE_OF_ATOL)).any()
     criterion = f"{units:.0f} units of eps * (|expected| + rms), against {truth}"
     return wrong_values(index, actual, eager, error, units * unit, criterion, slight=slight)

@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from opcheck.judge import limits
 from opcheck.results import messages, rules
 from opcheck.results.records import Finding, Mismatch
-
-_LEAST_LIKENESS = 0.6
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ class Differs:
         # Sizes and names change as a failure is cut down.
         ours, theirs = (re.findall("[A-Za-z]{2,}", each.quoted_error) for each in (self, other))
         blocks = difflib.SequenceMatcher(None, ours, theirs).get_matching_blocks()
-        return sum(block.size for block in blocks) >= _LEAST_LIKENESS * min(len(ours), len(theirs))
+        shared = sum(block.size for block in blocks)
+        return shared >= limits.SAME_ERROR_WORDS * min(len(ours), len(theirs))
 
     def finding(self, rule: rules.Rule | None = None, /, **fields: Any) -> Finding:
         texts = self.symptom, self.detail, self.quoted_error

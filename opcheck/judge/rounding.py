@@ -11,13 +11,10 @@ from opcheck.exporter.private import TorchDispatchMode, pytree
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Evaluate, Site, eager, run_call
-from opcheck.judge import float64, op_traits
+from opcheck.judge import float64, limits, op_traits
 from opcheck.judge.compare import comparable, distance, magnitudes, widen
 
-DISTURBED_RUNS = 8
-# In eps, for an op whose method is the runtime's choice. Narrow floats are computed in float32.
-_FREE_EPSILONS = 8
-_TAIL_EPSILONS = 2
+DISTURBED_RUNS = limits.DISTURBED_RUNS
 
 
 def graph_noise(
@@ -86,7 +83,7 @@ class Disturbance:
         first, *others = values
         is_free = op_traits.rounds_freely(family)
         if is_free and _is_fractional(first):
-            first = self._nudged(first, _FREE_EPSILONS * _wide_eps(first) * widen(first).abs())
+            first = self._nudged(first, limits.FREE_EPS * _wide_eps(first) * widen(first).abs())
         if op_traits.is_foldable(family) and _is_narrow(first):
             # The merged weights are rounded again, so their error does not shrink with the sum.
             eps = torch.finfo(first.dtype).eps
@@ -103,10 +100,10 @@ class Disturbance:
                 terms = run([v.abs() if tensors.is_inexact(v) else v for v in values])
                 reach += _wide_eps(result) * magnitudes(terms, terms.dtype)[0]
             elif op_traits.accumulates(family):
-                reach += _FREE_EPSILONS * _wide_eps(result) * sizes.mean(-1, keepdim=True)
+                reach += limits.FREE_EPS * _wide_eps(result) * sizes.mean(-1, keepdim=True)
             elif is_free:
-                tail = _TAIL_EPSILONS * op_traits.tail_scale(family, first)
-                reach += _wide_eps(result) * (_FREE_EPSILONS * sizes + tail)
+                tail = limits.TAIL_EPS * op_traits.tail_scale(family, first)
+                reach += _wide_eps(result) * (limits.FREE_EPS * sizes + tail)
             return self._nudged(result, reach)
 
         return pytree.tree_map(lambda each: _as_parts(rounded, each), output)
@@ -116,7 +113,7 @@ class Disturbance:
         value = value.cpu()
         moved = (value + reach.cpu() * shares.mul_(self._direction)).to(value.dtype)
         # A mask at the dtype's limit must not become infinite.
-        stays = ~(value.abs() < torch.finfo(value.dtype).max / 4)
+        stays = ~(value.abs() < torch.finfo(value.dtype).max * limits.MASK_SHARE_OF_MAX)
         return torch.empty_like(value).copy_(torch.where(stays, value, moved))
 
     def _break_ties(self, call: Call, values: list[Any]) -> tuple[Tensor, Tensor]:

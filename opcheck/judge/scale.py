@@ -3,13 +3,8 @@
 import torch
 from torch import Tensor
 
+from opcheck.judge import limits
 from opcheck.judge.compare import largest, magnitudes
-
-_SMALLEST_MASK = 1e3
-_MASK_SPREAD = 0.02
-_SAMPLE_SIZE = 20_000
-# The lowest tenth of normal values is below an eighth of their rms.
-_TIMES_LOW_DECILE = 10
 
 
 def local_scale(expected: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,14 +15,14 @@ def local_scale(expected: Tensor) -> tuple[Tensor, Tensor]:
     """
     sizes = magnitudes(expected, expected.dtype)[0]
     typical = sizes if (masked := _masked(sizes)) is None else sizes.masked_fill(masked, 0)
-    sample = typical.flatten()[:: max(1, typical.numel() // _SAMPLE_SIZE) | 1]
+    sample = typical.flatten()[:: max(1, typical.numel() // limits.SAMPLE_SIZE) | 1]
     sample = sample[sample > 0]
     if not len(sample):
         return sizes, sizes.new_zeros(())
-    low = sample.kthvalue(1 + len(sample) // 10).values
+    low = sample.kthvalue(1 + int(len(sample) * limits.LOW_QUANTILE)).values
     top = largest(typical)
     rms = least_mean((typical / top).square_()).sqrt_().mul_(top)
-    return sizes, rms.clamp_(max=low * _TIMES_LOW_DECILE)
+    return sizes, rms.clamp_(max=low * limits.TIMES_LOW_QUANTILE)
 
 
 def least_mean(values: Tensor) -> Tensor:
@@ -44,8 +39,8 @@ def least_mean(values: Tensor) -> Tensor:
 def _masked(sizes: Tensor) -> Tensor | None:
     """Elements at one huge value, such as -1e9, far from all others. They would swamp any mean."""
     top = largest(sizes)
-    if top < _SMALLEST_MASK:
+    if top < limits.SMALLEST_MASK:
         return None
-    masked = sizes > top * _MASK_SPREAD
-    is_spread = bool(torch.any(sizes[masked] < top * (1 - _MASK_SPREAD)))
+    masked = sizes > top * limits.MASK_SPREAD
+    is_spread = bool(torch.any(sizes[masked] < top * (1 - limits.MASK_SPREAD)))
     return None if masked.all() or is_spread else masked

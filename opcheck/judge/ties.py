@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opcheck.fx.call import Call
 from opcheck.judge.compare import distance
+from opcheck.judge.excuses import Excuse
 
 _POOLS = [f"aten.max_pool{rank}d_with_indices" for rank in (1, 2, 3)]
 
@@ -38,7 +39,10 @@ def settle_ties(
         distinct = pooling or bool(at.sort(axis).values.diff(dim=axis).all())
         return distinct and is_right(flat.gather(axis, at).reshape(indices.shape))
 
-    return [
+    settled = [
         output[position] if (points_right if position else is_right)(got) else got
         for position, got in zip(call.used, actual, strict=True)
     ]
+    if any(distance(ours, got).any() for ours, got in zip(settled, actual, strict=True)):
+        Excuse.TIE.use()
+    return settled

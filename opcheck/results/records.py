@@ -213,6 +213,8 @@ class Run(Record, frozen=True, kw_only=True):
     input_error: str = ""
     caveats: tuple[str, ...] = ()
     """What was not checked and why, as sentences in opcheck's own words."""
+    excuses: dict[str, int] = {}
+    """How often each reason for not holding a difference against the file was used."""
     file: str = ""
     """The ONNX file that was compared or written, where the user named one."""
     fix_command: str = ""

@@ -10,13 +10,11 @@ import torch
 from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site, run_call
-from opcheck.judge import op_traits
+from opcheck.judge import limits, op_traits
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
 from opcheck.results import rules
 from opcheck.support.errors import root_cause
-
-_MOST_LOOP_TURNS = 32
 
 
 class _Unknown:
@@ -64,7 +62,7 @@ def walk(
     def evaluate(site: Site, values: list[Any]) -> Any:
         output = run_eager(site, values)
         turns[site] += 1
-        is_done = turns[site] > _MOST_LOOP_TURNS or site in failed or site not in nodes.observed
+        is_done = turns[site] > limits.LOOP_TURNS or site in failed or site not in nodes.observed
         if output is _UNKNOWN or is_done:
             return output
         with nodes.guard([site]):

@@ -9,7 +9,9 @@ import torch
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.exporter.lowering import Lowered
 from opcheck.fx.call import Call
+from opcheck.judge import limits
 from opcheck.judge.compare import align, magnitudes, outside_tolerance
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import MATCH, Differs
 from opcheck.locate.failure import Failure, party_of
@@ -46,6 +48,7 @@ class Blame:
         opinion, case = self._known[key]
         shown = difference
         if difference.slight and opinion.stage == "runtime":
+            Excuse.IMPRECISE_KERNEL.use()
             shown = replace(shown, rule=rules.IMPRECISE_KERNEL, symptom="is slightly imprecise")
         own = self._runner.exporter.translations.get(call.target)
         is_own = own is not None and opinion.stage == "translation"
@@ -110,7 +113,10 @@ def _alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> boo
     if isinstance(align(first, second), Differs):
         return False
     for one, other in zip(first, second, strict=True):
-        share = max(1e-4, 8 * torch.finfo(one.dtype).eps) if one.is_floating_point() else 0.0
+        share = 0.0
+        if one.is_floating_point():
+            last_digits = limits.SAME_WRONG_ANSWER_EPS * torch.finfo(one.dtype).eps
+            share = max(limits.SAME_WRONG_ANSWER, last_digits)
         tolerance = share, share * magnitudes(other, other.dtype)[1]
         if outside_tolerance(0, one, other, tolerance) != MATCH:
             return False

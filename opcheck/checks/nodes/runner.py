@@ -12,6 +12,7 @@ from opcheck.exporter.lowering import Lowered
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.judge import op_traits
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
 from opcheck.models.candidates import as_difference
@@ -66,6 +67,7 @@ class NodeRunner:
             self.ran_on[call.signature] = self.worker.ran_on
             outcome = judge_node(case, actual)
         if isinstance(outcome, Differs) and op_traits.is_undefined(call, case.values):
+            Excuse.UNDEFINED_INPUT.use()
             detail = "PyTorch promises nothing on the inputs tried"
             return Inconclusive(rules.NO_VALID_INPUTS, detail)
         return outcome

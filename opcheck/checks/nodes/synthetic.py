@@ -17,15 +17,14 @@ from opcheck.inputs.narrowed import narrowed
 from opcheck.inputs.resampled import resampled
 from opcheck.inputs.shapes import DynamicAxes
 from opcheck.inputs.symbols import Sizes, symbols_in
+from opcheck.judge import limits
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.results import rules
 from opcheck.support.errors import root_cause
 from opcheck.support.progress import OnProgress, no_progress
 
-# Eager may reject a draw, for instance one whose data-dependent sizes do not add up.
-_DATA_DEPENDENT_SIZES = (3, 3, 1, 2)
-_CONFIRMING_DRAWS = 2
 _TO_FLOAT32 = dict.fromkeys(tensors.HALVES, torch.float32)
 _WHATEVER_THE_INPUTS = (rules.UNTRANSLATABLE, rules.MISSING_KERNEL, rules.TIMEOUT)
 _UNKNOWN_DOMAIN = Inconclusive(
@@ -121,8 +120,11 @@ class MadeUpProbes:
         if isinstance(outcome, Differs) and seen.never_negative:
             # A fault that needs a negative position cannot harm a model that counts from zero.
             outcome, case = self._confirmed(cases(seen.never_negative))
+            if not isinstance(outcome, Differs):
+                Excuse.NEVER_NEGATIVE.use()
         is_guess = seen.example is None and not self._materializer.knows_domain(call)
         if isinstance(outcome, Differs) and is_guess and outcome.rule not in _WHATEVER_THE_INPUTS:
+            Excuse.UNKNOWN_DOMAIN.use()
             outcome = _UNKNOWN_DOMAIN
         if remark and isinstance(outcome, Match):
             outcome = Match(remark)
@@ -135,7 +137,7 @@ class MadeUpProbes:
     ) -> Iterator[NodeCase | Inconclusive]:
         example = self._nodes.observed[site].example
         is_risky = probe == "edge" or self._materializer.may_crash_eager(call)
-        for number, size in enumerate(_DATA_DEPENDENT_SIZES * 2):
+        for number, size in enumerate(limits.DATA_DEPENDENT_SIZES * 2):
             drawn_sizes = sizes.with_data_dependent(sizes.data_dependent and size)
             try:
                 if example is None:
@@ -167,9 +169,11 @@ class MadeUpProbes:
             assert isinstance(case, NodeCase)
             wrong_values = isinstance(outcome, Differs) and outcome.rule is rules.WRONG_VALUES
             if not wrong_values or not any(map(tensors.is_inexact, case.values)):
+                if failures and isinstance(outcome, Match):
+                    Excuse.UNREPEATED.use()
                 return outcome, case
             failures.append((outcome, case))
-            if len(failures) > _CONFIRMING_DRAWS:
+            if len(failures) > limits.CONFIRMING_DRAWS:
                 return failures[0]
         return doubt, None
 

@@ -10,6 +10,7 @@ from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.judge import op_traits
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.locate.failure import Failure, changed
 from opcheck.models.route import NodeEvidence, Route
@@ -49,6 +50,12 @@ class Verdicts:
         }
         failures, compared_on = self._weighed(site), tuple(observed.compared_on)
         excuse = self._excuse(site, failures)
+        if excuse and excuse.rule is not rules.SUBGRAPH_FAILS:
+            Excuse.NOT_IN_MODEL.use()
+        elif any(_is_float32_rounding(site, f.finding) for f in observed.failures) and not any(
+            failure.finding.level == "error" for failure in failures
+        ):
+            Excuse.UNUSED_FLOAT64.use()
         if compared_on and not failures and not excuse:
             return messages.passed(
                 rules.NODE_PASS, "node", observed.remark, compared_on=compared_on, **fields

@@ -10,15 +10,15 @@ from torch.fx import Node
 from opcheck.fx import tensors
 from opcheck.fx.graph import Evaluate, Site, eager, run_call
 from opcheck.fx.program import Program
-from opcheck.judge import op_traits
+from opcheck.judge import limits, op_traits
 from opcheck.judge.compare import align, distance
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.judge.ties import settle_ties
 from opcheck.models.candidates import Candidate
 from opcheck.results import rules
 
-_LAST_DIGITS = 4
 _NOTHING_TO_FOLLOW = Inconclusive(rules.ILL_CONDITIONED)
 
 
@@ -72,6 +72,7 @@ def follow_choices(
     outcome = judge_of(run(eager), run, skipped).compare([*actual, *(seen[n] for n in sources)])
     if not isinstance(outcome, Match):
         return outcome
+    Excuse.FLIPPED_CHOICE.use()
     names = ", ".join(site.name for site in flipped[:3]) + ", ..." * (len(flipped) > 3)
     return Match(f"Rounding flips a choice at {names}. The runtime's is right too.")
 
@@ -135,7 +136,7 @@ def _right_choice(site: Site, values: list[Any], seen: dict[Node, torch.Tensor])
 def _pushed(value: Any, direction: int) -> Any:
     if not tensors.is_inexact(value):
         return value
-    return value * (1 + direction * _LAST_DIGITS * torch.finfo(value.dtype).eps)
+    return value * (1 + direction * limits.CHOICE_EPS * torch.finfo(value.dtype).eps)
 
 
 def _same_choice(one: Any, other: Any) -> bool:

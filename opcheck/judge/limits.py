@@ -1,0 +1,113 @@
+"""Every number that decides a verdict. Below each stand its unit, a colon, and its reason.
+
+An *eps* is the gap between 1 and the next float of the type. An element's *scale* is its own size
+plus the typical size of the elements that it belongs with. Tables are by bytes per element.
+"""
+
+# --- One node ---------------------------------------------------------------------------------
+# Shapes, dtypes, integers and booleans must be equal. Floats that are not close are held against
+# the op in float64, in units of eps * (|reference| + rms(reference)).
+
+NODE_CLOSE = {
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "float64": (1e-14, 1e-14),
+}
+"""(rtol, atol): torch.testing.assert_close's, but for float64, where its 1e-7 would pass float32.
+The atol shrinks with an output whose rms is below 1."""
+NODE_FLOOR = {8: 100, 4: 100, 2: 4, 1: 1}
+"""Units: room for another method of computing the op. Narrow floats are computed in float32."""
+NODE_TIMES_EAGER = 4
+"""Times PyTorch's own error against float64: the runtime need not be better than PyTorch."""
+NODE_NUDGE = {8: 16, 4: 16, 2: 1, 1: 0}
+"""Eps of each input: a sum that cancels may be off by as much as such a nudge moves it."""
+SLIGHT_TIMES_FLOOR = 20
+"""Times NODE_FLOOR: up to here, a kernel behind a right translation is imprecise, not wrong."""
+SLIGHT_SHARE_OF_ATOL = 0.1
+"""Share of NODE_CLOSE's atol: the same, for kernels that promise only an absolute error."""
+CONFIRMING_DRAWS = 2
+"""Fresh draws on which wrong floats must repeat: a made-up draw can be ill-conditioned."""
+DATA_DEPENDENT_SIZES = (3, 3, 1, 2)
+"""Elements, tried in turn for a size that the data decides: PyTorch may reject one of them."""
+LOOP_TURNS = 32
+"""Turns of a loop in which its nodes are checked: each costs a run. The whole model has all."""
+SAME_WRONG_ANSWER = 1e-4
+"""Share of the scale: two runtimes this near share a fault, which is then the translation's."""
+SAME_WRONG_ANSWER_EPS = 8
+"""Eps: the same, where that is more."""
+
+# --- A whole model's output -------------------------------------------------------------------
+# A float passes within a share of its scale. Beyond that, it may differ as far as the reference
+# moves when it is rounded in other ways.
+
+OUTPUT_SHARE = {8: 1e-6, 4: 1e-3}
+"""Share of the scale: what rounding gathers in a deep model, so that no measuring is needed."""
+NARROW_OUTPUT_EPS = 1
+"""Eps of the scale: a narrower float gets its last digit, and the rest only by measurement."""
+TIMES_TYPICAL_MOVEMENT = 4
+"""Standard deviations of an element's movement: sqrt(2 ln n) among n elements, if that is more."""
+TIMES_LARGEST_MOVEMENT = 2
+"""Times the most that an element, or the whole output, was seen to move: few runs are made."""
+JUMPING_SHARE = 0.1
+"""Share of the elements: those that move most are left out of what their neighbours may move."""
+HOPELESS_EXCESS = 30
+"""Times the allowance: further runs will not explain an error that is this far beyond it."""
+RUNS_BEFORE_HOPELESS = 3
+"""Runs: the float64 one and a pair, since one push alone may leave a choice as it was."""
+OVERFLOW_TIMES_SHARE = 4
+"""Times the output's share: how near a finite run must be to excuse PyTorch's own overflow."""
+LARGE_ERROR = 0.1
+"""Share of |element| + rms: an error that a user would notice, even if rounding explains it."""
+MOST_UNSTABLE_SHARE = 0.5
+"""Share of the elements: with more large errors or flipped integers, a match would say nothing."""
+
+# --- An element's scale -----------------------------------------------------------------------
+
+LOW_QUANTILE = 0.1
+"""Share of the nonzero sizes: small values may be mixed with large ones in every slice."""
+TIMES_LOW_QUANTILE = 10
+"""Times that size, as a cap: the lowest tenth of normal values is below an eighth of their rms."""
+SMALLEST_MASK = 1e3
+"""Absolute value: from here on, elements at one value far above the rest are a mask, not signal."""
+MASK_SPREAD = 0.02
+"""Share of the largest value: a mask's elements are this near to it, and all others to zero."""
+MASK_SHARE_OF_MAX = 0.25
+"""Share of the dtype's largest value: anything above is a mask, such as finfo.min."""
+SAMPLE_SIZE = 20_000
+"""Elements that a quantile is taken from: enough for two digits, and cheap."""
+
+# --- What rounding may do ---------------------------------------------------------------------
+
+DISTURBED_RUNS = 8
+"""Runs of the reference, in opposite pairs: each costs a call of the model."""
+FREE_EPS = 8
+"""Eps of float32 or float64: the error of an op whose method is the runtime's choice."""
+TAIL_EPS = 2
+"""Eps, absolute: runtimes compute sigmoid, erf and the like with no precision in their tails."""
+CHOICE_EPS = 4
+"""Eps of its input: an op that chooses may round on its way, as fake quantization does."""
+
+# --- Random outputs, where the two sides cannot be given the same noise -----------------------
+
+DRAWS = 16
+"""Runs of each side: the fewest at which a shuffle test can tell a shift of one deviation."""
+NARROW_DRAW_STEPS = 8
+"""Times NARROW_OUTPUT_EPS: the draws stand in for a measurement of rounding."""
+TIMES_RANGES = 1.5
+"""Times the sum of both sides' ranges: means this far apart are no chance, whatever the law."""
+SHUFFLES = 1000
+"""Random splits of all draws into two sides: they show how far apart chance puts the means."""
+TIMES_SHUFFLED = 2
+"""Times the farthest of those splits, squared: so that chance is far below one in SHUFFLES."""
+AUDIBLE_RANGE = 4
+"""Times the rounding allowance: an element that varies less says nothing about the spread."""
+SPREAD_RATIO = 1.5
+"""Times PyTorch's spread, or its inverse: wrong, if each draw of one side is wider as well."""
+MOST_NOISE_FOR_A_PASS = 0.1
+"""Share of the values' rms: more noise could hide a fault, so draws that look alike are no pass."""
+
+# --- The same failure -------------------------------------------------------------------------
+
+SAME_ERROR_WORDS = 0.6
+"""Share of the shorter error text's words: sizes and names change as a failure is cut down."""
