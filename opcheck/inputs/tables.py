@@ -48,7 +48,7 @@ class StaleRows:
 def stale_rows(reference: Reference, pairing: Pairing) -> Iterator[StaleRows]:
     file = pairing.file
     for name, position in dict.fromkeys(_lookups(reference, pairing)):
-        ours = file.array(file.stored[name])
+        ours = file.stored[name].numpy()
         rounding = _ROUNDING[ours.itemsize]
         alike = (_row_errors(ours, theirs) for theirs in reference.weights_like(ours.shape))
         errors = min(alike, key=np.mean, default=np.zeros(1))
@@ -62,7 +62,7 @@ def _lookups(reference: Reference, pairing: Pairing) -> Iterator[tuple[str, int 
     file, idle = pairing.file, op_kinds.MOVES | op_kinds.ROUNDINGS
 
     def input_behind(node: Node, slot: int) -> int | None:
-        source = node.proto.input[slot]
+        source = node.input(slot)
         while (maker := file.producers.get(source)) and maker.op_type in idle:
             source = maker.inputs[0]
         position = pairing.inputs.get(source)
@@ -71,8 +71,8 @@ def _lookups(reference: Reference, pairing: Pairing) -> Iterator[tuple[str, int 
 
     for node in file.nodes:
         for slot, ids in _LOOKUPS.get(node.op_type, ()):
-            name = node.proto.input[slot] if slot < len(node.proto.input) else ""
-            if (table := file.stored.get(name)) and len(table.dims) == 2 and all(table.dims):
+            name = node.input(slot)
+            if (table := file.stored.get(name)) and len(table.shape) == 2 and table.size:
                 yield name, None if ids is None else input_behind(node, ids)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import helper
 
 from opcheck.fx import tensors
 from opcheck.onnx_graph import op_kinds
-from opcheck.onnx_graph.file import OnnxFile, declared_shape
+from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape, name_of
 from opcheck.support.errors import InputError
 
 _BATCH_AND_OTHER_SIZES = ((2, 16), (1, 64), (1, 224), (1, 1))
@@ -23,7 +22,7 @@ def inputs_from_shapes(file: OnnxFile, generator: torch.Generator) -> Iterator[l
         inputs = []
         for value in file.inputs:
             declared = declared_shape(value)
-            if declared is None or value.type.tensor_type.elem_type == onnx.TensorProto.STRING:
+            if declared is None or value.dtype == ir.DataType.STRING:
                 raise InputError(
                     f"The input {value.name!r} of {file.path} is no tensor of numbers with a"
                     " declared shape. Give inputs with --inputs, or as args."
@@ -40,15 +39,15 @@ def inputs_from_shapes(file: OnnxFile, generator: torch.Generator) -> Iterator[l
 
 
 def _values(
-    file: OnnxFile, value: onnx.ValueInfoProto, shape: list[int], generator: torch.Generator
+    file: OnnxFile, value: ir.Value, shape: list[int], generator: torch.Generator
 ) -> torch.Tensor:
-    numpy_dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    numpy_dtype = declared_dtype(value)
     dtype = tensors.from_array(np.zeros(1, numpy_dtype)).dtype
-    if "mask" in value.name.lower():
+    if "mask" in name_of(value).lower():
         return torch.ones(shape, dtype=dtype)
     if dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(dtype)
-    rows = 256 if dtype == torch.uint8 else _rows_looked_up(file, value.name)
+    rows = 256 if dtype == torch.uint8 else _rows_looked_up(file, name_of(value))
     if not rows and dtype != torch.bool:
         return torch.ones(shape, dtype=dtype)
     return torch.randint(rows or 2, shape, generator=generator).to(dtype)
@@ -61,6 +60,8 @@ def _rows_looked_up(file: OnnxFile, name: str) -> int:
         if reader.op_type in op_kinds.RESHAPES | {"Cast"} and reader.inputs[0] == name:
             lengths.append(_rows_looked_up(file, reader.outputs[0]))
         elif reader.op_type.startswith(("Gather", "EmbedLayerNorm")):
-            tables = (file.stored[each].dims for each in reader.inputs if each in file.stored)
+            tables = (
+                file.stored[each].shape.numpy() for each in reader.inputs if each in file.stored
+            )
             lengths += (dims[0] for dims in tables if len(dims) > 1)
     return min(filter(None, lengths), default=0)

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import helper
 from torch import Tensor
 
 from opcheck.fx import tensors
-from opcheck.locate.file.stepping import Stepper
 from opcheck.models.made_up_inputs import inputs_from_shapes
 from opcheck.models.recording import TooMuchToRecord
 from opcheck.models.reference import Disturbed, extends
 from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import op_kinds, provenance
-from opcheck.onnx_graph.file import Node
-from opcheck.onnx_graph.pieces import PieceRunner, with_weights_inside
+from opcheck.onnx_graph.editing import Edit
+from opcheck.onnx_graph.file import Node, declared_dtype, name_of
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.onnx_graph.stepping import Stepper
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 from opcheck.support.errors import InputError
 
@@ -35,8 +35,8 @@ class OnnxReference:
         """Without ``given`` inputs, they are made from the declared shapes."""
         self._runner, self._most_bytes = runner, most_bytes
         self.file = file = runner.file
-        self.input_names = [value.name for value in file.inputs]
-        self.output_names = [value.name for value in file.outputs]
+        self.input_names = file.input_names
+        self.output_names = file.output_names
         self.caveats: list[str] = []
         try:
             runner.run_path(file.path, None, "none")
@@ -114,22 +114,19 @@ class OnnxReference:
 
     def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed:
         """One copy of the model, with an input that is added to each of the values."""
-        file, model = self.file, onnx.ModelProto()
-        model.CopyFrom(file.model)
+        file, edit = self.file, Edit(self.file)
         taken = {*file.producers, *file.stored, *self.input_names}
         fresh = (name for n in itertools.count() if (name := f"opcheck_{n}") not in taken)
-        makers = {name: node for node in model.graph.node for name in node.output}
         quiet, names = self._feeds(inputs), {}
         for entry in entries:
             value, dtype = str(entry.key), entry.value.dtype
-            if value in makers and dtype.kind == "f" and not self._is_quantized(value):
-                calm, names[entry] = next(fresh), next(fresh)
-                makers[value].output[list(makers[value].output).index(value)] = calm
-                model.graph.node.append(helper.make_node("Add", [calm, names[entry]], [value]))
-                declared = model.graph.input.add(name=names[entry])
-                declared.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
-                quiet[names[entry]] = np.zeros((), dtype)
-        path = self._runner.save(with_weights_inside(file, model))
+            if value in file.producers and dtype.kind == "f" and not self._is_quantized(value):
+                names[entry] = name = next(fresh)
+                edit.add("Add", [edit.disown(value), name], [value])
+                edit.declare(name, ir.DataType.from_numpy(dtype))
+                edit.inputs.append(name)
+                quiet[name] = np.zeros((), dtype)
+        path = self._runner.save(edit.edited())
 
         def run(errors: Mapping[Entry, Array]) -> list[Tensor]:
             added = {
@@ -144,10 +141,10 @@ class OnnxReference:
 
     def weights_like(self, shape: Sequence[int]) -> Iterator[Array]:
         held = self.file.stored.values()
-        return (self.file.array(each) for each in held if extends(each.dims, shape))
+        return (each.numpy() for each in held if extends(each.shape.numpy(), shape))
 
     def weight(self, entry: Entry) -> Array:
-        return self.file.array(self.file.stored[entry.weight])
+        return self.file.stored[entry.weight].numpy()
 
     def _is_quantized(self, value: str) -> bool:
         node = self.file.producers[value]
@@ -161,17 +158,16 @@ class OnnxReference:
         names = dict.fromkeys(name for node in piece for name in node.inputs if name in stored)
         # A stand-in of the right shape, since a copy of every weight would double the memory.
         return [
-            Entry(np.broadcast_to(np.float32(0), stored[name].dims), weight=name)
+            Entry(np.broadcast_to(np.float32(0), stored[name].shape.numpy()), weight=name)
             for name in names
-            if stored[name].dims
+            if stored[name].shape.numpy()
         ]
 
     def _feeds(self, inputs: Sequence[Any]) -> dict[str, Array]:
         feeds = {}
         for declared, value in zip(self.file.inputs, inputs, strict=True):
             array = value if isinstance(value, np.ndarray) else tensors.to_array(value)
-            dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
-            feeds[declared.name] = array.astype(dtype, copy=False)
+            feeds[name_of(declared)] = array.astype(declared_dtype(declared), copy=False)
         return feeds
 
     def _made_up(self, seed: int) -> list[Any]:

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import helper
 from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.models.trace import Entry, is_float
-from opcheck.onnx_graph.file import OnnxFile, declared_shape
+from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape, name_of
 from opcheck.runtimes.protocol import Array
 from opcheck.support.errors import InputError, unknown
 
@@ -36,8 +35,8 @@ class Pairing:
         feeds = {}
         for declared in self.file.inputs:
             with np.errstate(all="ignore"):
-                array = tensors.to_array(values[self.inputs[declared.name]])
-                feeds[declared.name] = array.astype(_dtype(declared), copy=False)
+                array = tensors.to_array(values[self.inputs[name_of(declared)]])
+                feeds[name_of(declared)] = array.astype(_dtype(declared), copy=False)
         return feeds
 
     def expected(self, outputs: Sequence[Any]) -> list[Any]:
@@ -45,7 +44,7 @@ class Pairing:
 
     def actual(self, arrays: Sequence[Array], expected: Sequence[Tensor]) -> list[Tensor]:
         """The paired outputs. One that was only narrowed gets the reference's dtype again."""
-        by_name = dict(zip((value.name for value in self.file.outputs), arrays, strict=True))
+        by_name = dict(zip((name_of(value) for value in self.file.outputs), arrays, strict=True))
         found = [tensors.from_array(by_name[name]) for name in self.outputs]
         wanted = [tensors.as_real(each) for each in expected]
         return [
@@ -59,8 +58,8 @@ def input_orders(
 ) -> list[dict[str, int]]:
     """The ways to pair the inputs, likeliest first. There are several only if names do not tell."""
     numbers = [at for at, value in enumerate(values) if isinstance(value, Tensor | int | float)]
-    known = _by_name([value.name for value in file.inputs], names, given, "input")
-    declared = {value.name: value for value in file.inputs}
+    known = _by_name([name_of(value) for value in file.inputs], names, given, "input")
+    declared = {name_of(value): value for value in file.inputs}
     known = {
         name: at
         for name, at in known.items()
@@ -68,9 +67,9 @@ def input_orders(
     }
     free = sorted(set(numbers) - set(known.values()), key=lambda at: (_is_plain(values[at]), at))
     choices = {
-        value.name: [at for at in free if _fits(value, values[at])]
+        name_of(value): [at for at in free if _fits(value, values[at])]
         for value in file.inputs
-        if value.name not in known
+        if name_of(value) not in known
     }
     orders = [{**known, **rest} for rest in itertools.islice(_distinct(choices), _MOST_ORDERS)]
     misfits = [name for name, at in known.items() if not _fits_sizes(declared[name], values[at])]
@@ -89,7 +88,7 @@ def pair_outputs(
     in_order: bool,
 ) -> dict[str, int]:
     """By name, else by value, else by position. ``actual`` is None if the file does not run."""
-    own = [value.name for value in file.outputs]
+    own = [name_of(value) for value in file.outputs]
     if in_order and not given and len(own) == len(expected):
         return dict(zip(own, range(len(own)), strict=True))
     pairs = _by_name(own, names, given, "output")
@@ -159,14 +158,14 @@ def _distinct(choices: Mapping[str, list[int]]) -> Iterator[dict[str, int]]:
             waiting += ((*chosen, at) for at in reversed(lists[len(chosen)]) if at not in chosen)
 
 
-def _fits(declared: onnx.ValueInfoProto, value: Any, by_name: bool = False) -> bool:
-    if not declared.type.tensor_type.elem_type:
+def _fits(declared: ir.Value, value: Any, by_name: bool = False) -> bool:
+    if declared_dtype(declared) is None:
         return False
     same_kind = ("float" in _dtype(declared).name) == is_float(tensors.to_array(value))
     return _fits_sizes(declared, value) and (by_name or same_kind)
 
 
-def _fits_sizes(declared: onnx.ValueInfoProto, value: Any) -> bool:
+def _fits_sizes(declared: ir.Value, value: Any) -> bool:
     sizes, shape = declared_shape(declared), tensors.to_array(value).shape
     if sizes is None:
         return True
@@ -174,12 +173,14 @@ def _fits_sizes(declared: onnx.ValueInfoProto, value: Any) -> bool:
     return len(sizes) == len(shape) and all(isinstance(a, str) or a == b for a, b in pairs)
 
 
-def _unpaired(what: str, ours: list[str], theirs: Sequence[onnx.ValueInfoProto]) -> InputError:
+def _unpaired(what: str, ours: list[str], theirs: Sequence[ir.Value]) -> InputError:
     listed = []
     for value in theirs:
         sizes = ", ".join(str(size or "?") for size in declared_shape(value) or ())
-        is_tensor = value.type.tensor_type.elem_type
-        listed.append(f"{value.name} ({f'{_dtype(value)}[{sizes}]' if is_tensor else 'no tensor'})")
+        is_tensor = declared_dtype(value) is not None
+        listed.append(
+            f"{name_of(value)} ({f'{_dtype(value)}[{sizes}]' if is_tensor else 'no tensor'})"
+        )
     return InputError(
         f"The {what}s cannot be paired. The reference has: {', '.join(ours) or 'none'}. The file"
         f" has: {', '.join(listed)}. Pair them with --map-{what} FILE_NAME=REFERENCE_NAME, or"
@@ -191,8 +192,8 @@ def _described(name: str, position: int, value: Any) -> str:
     return f"{name or position} ({tensors.info(value)})"
 
 
-def _dtype(declared: onnx.ValueInfoProto) -> np.dtype[Any]:
-    return helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+def _dtype(declared: ir.Value) -> np.dtype[Any]:
+    return np.dtype(declared_dtype(declared))
 
 
 def _is_plain(value: Any) -> bool:

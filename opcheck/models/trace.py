@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
-from opcheck.fx import tensors
+from opcheck.onnx_graph.arrays import as_float as as_float
+from opcheck.onnx_graph.arrays import is_float as is_float
 from opcheck.results.base import Location
 from opcheck.runtimes.protocol import Array
 
@@ -18,8 +18,6 @@ _MOST_NEARBY = 160
 _MOST_BETWEEN = 96
 _LEAST_MASK = -1e4
 _MASK_SPREAD = 0.02
-# For more elements torch wakes its threads, which then spin on the cores that the runtime needs.
-_ONE_THREAD = 32_768
 
 
 @dataclass(eq=False)
@@ -144,26 +142,6 @@ def between(known: Collection[Entry], end: Entry) -> list[Entry]:
 def layers_before(end: Entry, known: Collection[Entry]) -> int:
     """How many ops with weights lie between the known roots and this one."""
     return sum(op.is_layer and bool(op.reach) for op in between(known, end))
-
-
-def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or "float" in array.dtype.name
-
-
-def as_float(array: Array) -> Array:
-    return array if array.dtype in (np.float32, np.float64) else converted(array, np.float32)
-
-
-def converted(array: Array, dtype: Any) -> Array:
-    """Between float16 and float32, torch is ten times as fast as NumPy."""
-    if {array.dtype, np.dtype(dtype)} == {np.dtype(np.float16), np.dtype(np.float32)}:
-        result = np.empty(array.shape, dtype)
-        pieces = (tensors.from_array(each).view(-1).split(_ONE_THREAD) for each in (result, array))
-        for target, source in zip(*pieces, strict=True):
-            target.copy_(source)
-        return result
-    with np.errstate(all="ignore"):
-        return array.astype(dtype, copy=False)
 
 
 def is_telling(array: Array) -> bool:

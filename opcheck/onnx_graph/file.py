@@ -1,30 +1,26 @@
 """An ONNX file from any maker, with its nodes in an order in which they can run."""
 
-import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import onnx
+import numpy as np
 import onnx_ir as ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from opcheck.onnx_graph import op_kinds
-from opcheck.runtimes.protocol import Array
-from opcheck.support.errors import InputError, root_cause
-
-_PROTOBUF_LIMIT = 2**31
+from opcheck.onnx_graph import op_kinds, storage
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One node of the main graph. A subgraph or a function counts as part of its node."""
+    """One node of the main graph. A subgraph counts as part of its node."""
 
     index: int
     name: str
     """The file's name for it, unless that is empty or not unique."""
-    proto: onnx.NodeProto
+    raw: ir.Node
     op_type: str
     inputs: tuple[str, ...]
     """With the values that its subgraphs read from outside."""
@@ -32,54 +28,117 @@ class Node:
 
     @property
     def op(self) -> str:
-        domain = self.proto.domain
-        return f"{'onnx' if domain in ('', 'ai.onnx') else domain}.{self.op_type}"
+        return f"{self.raw.domain or 'onnx'}.{self.op_type}"
+
+    @property
+    def is_random(self) -> bool:
+        return op_kinds.is_random(self.raw)
+
+    def input(self, slot: int) -> str:
+        """The name of the input at this place of the op's schema. Empty if it is left out."""
+        return name_of(self.raw.inputs[slot]) if slot < len(self.raw.inputs) else ""
 
 
 class OnnxFile:
-    """Read-only. External weights stay on disk until they are asked for."""
+    """Read-only. It is read at its first use, and external weights when they are asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: ir.Model | None = None) -> None:
+        """``model`` is what the file holds, with sorted nodes, if that is in memory already."""
         self.path = path
-        self.model = _load(path)
-        graph = self.model.graph
-        self.stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._given = model
+
+    @cached_property
+    def model(self) -> ir.Model:
+        """Raises ``InputError`` if the file is no ONNX model. Local functions are inlined."""
+        if self._given is None:
+            return storage.load(self.path)
+        model = self._given.clone() if self._given.functions else self._given
+        storage.inline_functions(model)
+        return model
+
+    @cached_property
+    def inputs(self) -> list[ir.Value]:
+        """Those that a run needs."""
+        return [value for value in self.model.graph.inputs if value.name not in self.stored]
+
+    @cached_property
+    def optional_inputs(self) -> list[ir.Value]:
+        """Those that have an initializer, which a run may override. Before IR 4, all have one."""
+        listed = self.model.graph.inputs if self.model.ir_version > 3 else ()
+        return [value for value in listed if value.name in self.stored]
+
+    @cached_property
+    def outputs(self) -> list[ir.Value]:
+        return list(self.model.graph.outputs)
+
+    @cached_property
+    def input_names(self) -> list[str]:
+        return [name_of(value) for value in self.inputs]
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return [name_of(value) for value in self.outputs]
+
+    @cached_property
+    def stored(self) -> dict[str, ir.TensorProtocol]:
         """Initializers, and the tensors of Constant nodes."""
-        computing = []
-        for proto in graph.node:
-            holds_tensor = [attribute.name for attribute in proto.attribute] == ["value"]
-            if proto.op_type == "Constant" and holds_tensor and len(proto.output) == 1:
-                self.stored[proto.output[0]] = proto.attribute[0].t
-            else:
-                computing.append(proto)
-        self.nodes = list(_as_nodes(in_running_order(computing)))
-        self.inputs = [value for value in graph.input if value.name not in self.stored]
-        self.outputs = list(graph.output)
-        self.declared_types = {
-            value.name: value.type.tensor_type.elem_type
-            for value in (*graph.value_info, *graph.input, *graph.output)
-        }
-        self.producers = {name: node for node in self.nodes for name in node.outputs}
-        self.readers: dict[str, list[Node]] = defaultdict(list)
-        self.fixed = set(self.stored)
-        """The values that are the same in every run."""
+        graph = self.model.graph
+        held = {name: value.const_value for name, value in graph.initializers.items()}
+        for node in filter(_is_constant, graph):
+            held[name_of(node.outputs[0])] = node.attributes["value"].as_tensor()
+        return {name: tensor for name, tensor in held.items() if tensor is not None}
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        computing = [raw for raw in self.model.graph if not _is_constant(raw)]
+        counts, nodes = Counter(raw.name for raw in computing), []
+        for index, raw in enumerate(computing):
+            name = raw.name if counts[raw.name] == 1 else None
+            name = name or f"{raw.name or raw.op_type}#{index}"
+            outputs = tuple(filter(None, map(name_of, raw.outputs)))
+            nodes.append(Node(index, name, raw, raw.op_type, tuple(reads(raw)), outputs))
+        return nodes
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        readers = defaultdict(list)
         for node in self.nodes:
             for name in dict.fromkeys(node.inputs):
-                self.readers[name].append(node)
-            if self.fixed.issuperset(node.inputs) and not op_kinds.is_random(node.proto):
-                self.fixed.update(node.outputs)
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def fixed(self) -> set[str]:
+        """The values that are the same in every run."""
+        fixed = set(self.stored)
+        for node in self.nodes:
+            if fixed.issuperset(node.inputs) and not node.is_random:
+                fixed.update(node.outputs)
+        return fixed
+
+    @cached_property
+    def declared_types(self) -> dict[str, ir.DataType]:
+        """Of the tensors that the file declares one for, which may be stale."""
+        values = ir.convenience.create_value_mapping(self.model.graph, include_subgraphs=False)
+        types = {name: value.type for name, value in values.items()}
+        return {n: t.dtype for n, t in types.items() if isinstance(t, ir.TensorType) and t.dtype}
+
+    @property
+    def opset(self) -> int:
+        return max(self.model.opset_imports.get(domain, 0) for domain in ("", "ai.onnx"))
+
+    @property
+    def has_external_data(self) -> bool:
+        return bool(storage.data_files(self.model))
 
     @property
     def size(self) -> int:
         """In bytes, with its external data."""
-        external = (each for each in tensors_of(self.model.graph) if each.data_location)
-        paths = {self.path, *(Path(_external(self.path, each).path) for each in external)}
-        return sum(path.stat().st_size for path in paths)
-
-    def array(self, tensor: onnx.TensorProto) -> Array:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _external(self.path, tensor).numpy()
-        return ir.serde.deserialize_tensor(tensor).numpy()
+        return sum(path.stat().st_size for path in {self.path, *storage.data_files(self.model)})
 
     def behind(self, values: Iterable[str], follow: Callable[[str], bool]) -> list[Node]:
         """In order, the producers of the values, and of those of their inputs that one follows."""
@@ -102,104 +161,40 @@ class OnnxFile:
         return reached
 
 
-def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
+def name_of(value: ir.Value | None) -> str:
+    return "" if value is None else value.name or ""
+
+
+def declared_shape(value: ir.Value) -> tuple[int | str, ...] | None:
     """A dynamic size is its name, which may be empty. None if even the rank is open."""
-    if not value.type.tensor_type.HasField("shape"):
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
         return None
-    return tuple(
-        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param
-        for size in value.type.tensor_type.shape.dim
-    )
+    sizes = (size if isinstance(size, int) else str(size.value or "") for size in value.shape)
+    return tuple("" if isinstance(size, int) and size < 0 else size for size in sizes)
 
 
-def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """Every stored tensor, those of attributes and subgraphs too."""
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (each.t for each in node.attribute if each.HasField("t"))
-        for subgraph in op_kinds.subgraphs(node):
-            yield from tensors_of(subgraph)
+def declared_dtype(value: ir.Value) -> np.dtype[Any] | None:
+    """None if it is no tensor, or if its type is left open."""
+    is_typed = isinstance(value.type, ir.TensorType) and value.dtype
+    return value.dtype.numpy() if is_typed and value.dtype else None
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    names = [name for name in node.input if name]
+def reads(node: ir.Node) -> list[str]:
+    """The names of its inputs, and of the values that its subgraphs take from outside."""
+    names = list(filter(None, map(name_of, node.inputs)))
     for graph in op_kinds.subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in reads(inner)]
-        names += (name for name in (*used, *(v.name for v in graph.output)) if name not in own)
+        own = set(map(name_of, own_values(graph)))
+        used = [*(name for inner in graph for name in reads(inner)), *map(name_of, graph.outputs)]
+        names += (name for name in used if name not in own)
     return names
 
 
-def in_running_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """As near to the given order as can be. Nodes on a cycle come last, for a runtime to reject."""
-    producer = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    needs = [{producer[name] for name in reads(node) if name in producer} for node in nodes]
-    needed_by = defaultdict(list)
-    for at, earlier in enumerate(needs):
-        for each in earlier:
-            needed_by[each].append(at)
-    ready, order = [at for at, earlier in enumerate(needs) if not earlier], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for at in needed_by[done]:
-            needs[at].remove(done)
-            if not needs[at]:
-                heapq.heappush(ready, at)
-    return [nodes[at] for at in (*order, *(at for at, earlier in enumerate(needs) if earlier))]
+def own_values(graph: ir.Graph) -> list[ir.Value]:
+    made = (value for node in graph for value in node.outputs if value.name)
+    return [*graph.inputs, *graph.initializers.values(), *made]
 
 
-def _as_nodes(protos: list[onnx.NodeProto]) -> Iterator[Node]:
-    counts = Counter(proto.name for proto in protos)
-    for index, proto in enumerate(protos):
-        unique = proto.name and counts[proto.name] == 1
-        name = proto.name if unique else f"{proto.name or proto.op_type}#{index}"
-        outputs = tuple(filter(None, proto.output))
-        yield Node(index, name, proto, proto.op_type, tuple(reads(proto)), outputs)
-
-
-def _load(path: Path) -> onnx.ModelProto:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    if path.stat().st_size >= _PROTOBUF_LIMIT:
-        raise InputError(
-            f"{path} cannot be an ONNX file: above 2 GB, the weights must be external data."
-        )
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise InputError(f"{path} is cut short, corrupt or not an ONNX file.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if not model.graph.output or not model.opset_import:
-        raise InputError(f"{path} is cut short or not an ONNX model: it lacks outputs or an opset.")
-    for tensor in tensors_of(model.graph):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _require_data(path, tensor)
-    return model
-
-
-def _require_data(path: Path, tensor: onnx.TensorProto) -> None:
-    try:
-        external = _external(path, tensor)
-        data = Path(external.path)
-        if not data.is_file():
-            raise InputError(f"{path} keeps its weights in {data}, which is missing.")
-        if data.stat().st_size < (external.offset or 0) + external.nbytes:
-            raise InputError(f"{data}, which holds the weights of {path}, is cut short.")
-        external.numpy()
-    except InputError:
-        raise
-    except (ValueError, OSError) as error:
-        raise InputError(f"Cannot read the external data of {path}: {root_cause(error)}") from error
-
-
-def _external(path: Path, tensor: onnx.TensorProto) -> ir.ExternalTensor:
-    """onnx_ir refuses data outside the folder. A model hub's cache links both files elsewhere."""
-    found = ir.serde.deserialize_tensor(tensor, path.absolute().parent)
-    assert isinstance(found, ir.ExternalTensor)
-    data, home = Path(found.path).resolve(), path.resolve().parent
-    if data.parent != home:
-        return found
-    place = data.name, found.offset, found.length, found.dtype
-    return ir.ExternalTensor(*place, shape=found.shape, name=tensor.name, base_dir=home)
+def _is_constant(node: ir.Node) -> bool:
+    if node.op_type != "Constant" or len(node.outputs) != 1 or list(node.attributes) != ["value"]:
+        return False
+    return node.attributes["value"].type == ir.AttributeType.TENSOR

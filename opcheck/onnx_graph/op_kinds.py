@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import onnx
+import onnx_ir as ir
 
 SIZE_QUERIES = frozenset({"Shape", "Size"})
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
@@ -18,22 +18,20 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN")
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
 
 
-def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def nested(node: ir.Node) -> Iterator[ir.Node]:
     """The node, and all the nodes in its subgraphs."""
     yield node
     for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from nested(inner)
+        yield from graph.all_nodes()
 
 
-def is_random(node: onnx.NodeProto) -> bool:
+def is_random(node: ir.Node) -> bool:
     return any(inner.op_type.startswith(_RANDOM) for inner in nested(node))
 
 

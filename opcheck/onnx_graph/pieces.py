@@ -1,25 +1,22 @@
 """Some nodes of a file as a model of their own, and running that."""
 
+import contextlib
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from opcheck.onnx_graph import op_kinds
-from opcheck.onnx_graph.file import Node, OnnxFile, tensors_of
+from opcheck.onnx_graph import op_kinds, storage
+from opcheck.onnx_graph.building import Builder, Rename, unchanged
+from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 
 _MOST_ELEMENTS_BUILT_IN = 256
-_LARGEST_SENT_WHOLE = 1_000_000
-_FEEDABLE = (
-    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
-    *(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64),
-)
+_MOST_BYTES_SENT_WHOLE = 4_000_000
+_FEEDABLE = ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
 _LEAST_IR_WITH_PLAIN_INITIALIZERS = 4
 _file_numbers = itertools.count()
 
@@ -53,7 +50,7 @@ class PieceRunner:
         """
         lean = optimization == "none" and self.worker.runtime == "onnxruntime"
         piece = _Piece(self.file, nodes, values, outputs, typed, widened)
-        if lean and not any(True for node in nodes for _ in op_kinds.subgraphs(node.proto)):
+        if lean and not any(True for node in nodes for _ in op_kinds.subgraphs(node.raw)):
             try:
                 return self._run_model(*piece.lean(), optimization)
             except RuntimeFailure as failure:
@@ -62,24 +59,26 @@ class PieceRunner:
                     raise
         return self._run_model(*piece.verbatim(), optimization)
 
-    def save(self, model: onnx.ModelProto) -> Path:
+    def save(self, model: ir.Model) -> Path:
         """Under a new name, since the worker keeps the session of a path."""
         path = self.worker.folder / f"piece_{next(_file_numbers)}.onnx"
-        save_with_external_data(model, path)
+        storage.save(model, path, external=True)
         return path
 
     def _run_model(
-        self, model: onnx.ModelProto, feeds: Mapping[str, Array], optimization: Optimization
+        self, model: ir.Model, feeds: Mapping[str, Array], optimization: Optimization
     ) -> list[Array]:
-        if sum(math.prod(each.dims) for each in tensors_of(model.graph)) < _LARGEST_SENT_WHOLE:
-            return self._ask(model.SerializeToString(), feeds, optimization)
+        if storage.weight_bytes(model) < _MOST_BYTES_SENT_WHOLE:
+            return self._ask(storage.serialized(model), feeds, optimization)
         # The worker would keep hundreds of models that were sent whole.
         path = self.save(model)
         try:
             return self.run_path(path, feeds, optimization)
         finally:
             for each in path.parent.glob(f"{path.name}*"):
-                each.unlink()
+                # Windows keeps a file that the worker has mapped. It goes with the worker's folder.
+                with contextlib.suppress(PermissionError):
+                    each.unlink()
 
     def _ask(
         self, model: bytes | str, feeds: Mapping[str, Array] | None, optimization: Optimization
@@ -87,21 +86,6 @@ class PieceRunner:
         dense = feeds and {name: np.require(each, requirements="C") for name, each in feeds.items()}
         outputs = self.worker.run(model, dense, timeout=self._timeout, optimization=optimization)
         return [np.array(output) for output in outputs]
-
-
-def save_with_external_data(model: onnx.ModelProto, path: Path) -> None:
-    """So that protobuf's 2 GB limit does not apply. The model loses its weights."""
-    data = path.with_name(f"{path.name}.data")
-    data.unlink(missing_ok=True)
-    onnx.save(model, path, format="protobuf", save_as_external_data=True, location=data.name)
-
-
-def with_weights_inside(file: OnnxFile, model: onnx.ModelProto) -> onnx.ModelProto:
-    """Reads the external data that a model, made of the file's parts, points to."""
-    for tensor in tensors_of(model.graph):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(numpy_helper.from_array(file.array(tensor), tensor.name))
-    return model
 
 
 class _Piece:
@@ -116,72 +100,53 @@ class _Piece:
     ) -> None:
         self._file, self._nodes, self._outputs, self._widened = file, nodes, outputs, widened
         self._types = file.declared_types if typed else {}
-        inside = {name for node in nodes for name in node.outputs}
+        self._inside = dict.fromkeys(name for node in nodes for name in node.outputs)
         read = dict.fromkeys((*(name for node in nodes for name in node.inputs), *outputs))
-        outside = [name for name in read if name not in inside]
-        self._stored = {name: file.stored[name] for name in outside if name in file.stored}
+        outside = [name for name in read if name not in self._inside]
         self._feeds = {name: values[name] for name in outside if name in values}
+        self._stored = {n: file.stored[n] for n in outside if n in file.stored and n not in values}
 
-    def verbatim(self) -> tuple[onnx.ModelProto, dict[str, Array]]:
-        return self._build(self._feeds, self._stored)
+    def verbatim(self) -> tuple[ir.Model, dict[str, Array]]:
+        return self._build(self._feeds, self._stored, unchanged)
 
-    def lean(self) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    def lean(self) -> tuple[ir.Model, dict[str, Array]]:
         """Nameless, and with its weights as inputs, so that equal layers share one session."""
         fed = {
-            name: self._file.array(tensor)
+            name: tensor.numpy()
             for name, tensor in self._stored.items()
-            if math.prod(tensor.dims) > _MOST_ELEMENTS_BUILT_IN and tensor.data_type in _FEEDABLE
+            if tensor.size > _MOST_ELEMENTS_BUILT_IN and tensor.dtype.name in _FEEDABLE
         }
         rest = {name: tensor for name, tensor in self._stored.items() if name not in fed}
-        model, feeds = self._build({**self._feeds, **fed}, rest)
-        graph, numbers = model.graph, {"": ""}
-
-        def numbered(name: str) -> str:
-            return numbers.setdefault(name, f"v{len(numbers)}")
-
-        for node in graph.node:
-            node.input[:] = map(numbered, list(node.input))
-            node.output[:] = map(numbered, list(node.output))
-            for field in ("name", "doc_string", "metadata_props"):
-                node.ClearField(field)
-        for value in (*graph.input, *graph.output):
-            value.name = numbered(value.name)
-        for tensor in graph.initializer:
-            tensor.name = numbered(tensor.name)
-        return model, {numbered(name): array for name, array in feeds.items()}
+        numbers: dict[str, str] = {}
+        model, feeds = self._build(
+            {**self._feeds, **fed}, rest, lambda name: numbers.setdefault(name, f"v{len(numbers)}")
+        )
+        for node in model.graph:
+            node.name, node.doc_string = "", None
+            node.metadata_props.clear()
+        return model, feeds
 
     def _build(
-        self, given: Mapping[str, Array], stored: Mapping[str, TensorProto]
-    ) -> tuple[onnx.ModelProto, dict[str, Array]]:
-        source = self._file.model
-        model = onnx.ModelProto(
-            ir_version=max(source.ir_version, _LEAST_IR_WITH_PLAIN_INITIALIZERS),
-            opset_import=source.opset_import,
-            functions=source.functions,
-        )
-        graph, feeds = model.graph, {name: self._widen(array) for name, array in given.items()}
-        graph.name = "piece"
-        graph.node.extend(node.proto for node in self._nodes)
+        self, given: Mapping[str, Array], stored: Mapping[str, ir.TensorProtocol], rename: Rename
+    ) -> tuple[ir.Model, dict[str, Array]]:
+        built = Builder()
+        for node in self._nodes:
+            copy = built.copy(node.raw, rename, rename)
+            if self._widened and copy.attributes.get_int("to") == ir.DataType.FLOAT16:
+                copy.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+        feeds = {rename(name): self._widen(array) for name, array in given.items()}
         for name, array in feeds.items():
-            data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, data_type, array.shape))
+            built.declare(name, ir.DataType.from_numpy(array.dtype), array.shape)
         for name, tensor in stored.items():
-            if self._widened and tensor.data_type == TensorProto.FLOAT16:
-                tensor = numpy_helper.from_array(self._widen(self._file.array(tensor)))
-            graph.initializer.add().CopyFrom(tensor)
-            graph.initializer[-1].name = name
-        inner = (name for node in self._nodes for name in node.outputs if name not in self._outputs)
-        for listed, names in ((graph.output, self._outputs), (graph.value_info, inner)):
-            for name in names:
-                if data_type := self._types.get(name, 0):
-                    listed.add(name=name).type.tensor_type.elem_type = data_type
-                elif name in self._outputs:
-                    listed.add(name=name)
-        for node in graph.node if self._widened else ():
-            for attribute in node.attribute:
-                if attribute.name == "to" and attribute.i == TensorProto.FLOAT16:
-                    attribute.i = TensorProto.FLOAT
-        return with_weights_inside(self._file, model), feeds
+            if self._widened and tensor.dtype == ir.DataType.FLOAT16:
+                tensor = ir.Tensor(self._widen(tensor.numpy()))
+            built.store(rename(name), tensor)
+        for name in self._inside:
+            if name in self._types:
+                built.declare(rename(name), self._types[name])
+        model = built.model(self._file.model, feeds, map(rename, self._outputs))
+        model.ir_version = max(model.ir_version, _LEAST_IR_WITH_PLAIN_INITIALIZERS)
+        return model, feeds
 
     def _widen(self, array: Array) -> Array:
         return array.astype(np.float32) if self._widened and array.dtype == np.float16 else array

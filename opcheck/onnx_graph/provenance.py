@@ -26,4 +26,4 @@ def location_of(node: Node) -> Location | None:
 
 
 def _metadata(node: Node, key: str) -> str:
-    return next((entry.value for entry in node.proto.metadata_props if entry.key == key), "")
+    return node.raw.metadata_props.get(key, "")

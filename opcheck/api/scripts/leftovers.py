@@ -127,11 +127,9 @@ def compared(path: Path, exports: Sequence[Exported], options: Options) -> Repor
     from opcheck.onnx_graph.file import OnnxFile
 
     try:
-        file = OnnxFile(path)
+        ends, names = _names(OnnxFile(path))
     except InputError:
         return exports[-1].compare(path, options)  # That says what is wrong with it.
-    ends, names = _names(file)
-    del file
     likeness = [
         (len(names & each.names) / len(names | each.names or [0]), number)
         for number, each in enumerate(exports)
@@ -160,7 +158,7 @@ def _compare(request: FileCheck, path: Path, options: Options) -> Report:
 
 
 def _names(file: "OnnxFile") -> tuple[frozenset[str], frozenset[str]]:
-    ends = frozenset(value.name for value in (*file.inputs, *file.outputs))
+    ends = frozenset([*file.input_names, *file.output_names])
     return ends, frozenset([*file.producers, *file.stored])
 
 

@@ -23,7 +23,7 @@ from opcheck.locate.size_patterns import find_pattern
 from opcheck.models.module_runs import Rejected
 from opcheck.models.pairing import Pairing
 from opcheck.models.reference import Reference
-from opcheck.onnx_graph.file import declared_shape
+from opcheck.onnx_graph.file import declared_shape, name_of
 from opcheck.results.cures import SizePattern
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.errors import InputError
@@ -235,7 +235,7 @@ class FileCases:
             if isinstance(size, str) and "*" in size
         )
         for value in self._pairing.file.inputs:
-            position = self._pairing.inputs[value.name]
+            position = self._pairing.inputs[name_of(value)]
             for axis, name in enumerate(declared_shape(value) or ()):
                 # A size such as 2*half has rules that the file does not state.
                 if isinstance(name, int) or (name and name in derived):
@@ -245,13 +245,13 @@ class FileCases:
                     d
                     for d in found
                     if d.size == size and d.axes[0][1] == axis
-                    if _is_vague(name, value.name) or d.is_vague
+                    if _is_vague(name, name_of(value)) or d.is_vague
                 )
                 dimension = names.get(name) or next(twins, None)
                 if dimension is None or dimension.size != size:
                     label = name if name and name not in names else f"{value.name}.shape[{axis}]"
                     found.append(
-                        dimension := _Dimension(label, size, [], _is_vague(name, value.name))
+                        dimension := _Dimension(label, size, [], _is_vague(name, name_of(value)))
                     )
                 dimension.axes.append((position, axis))
                 if name and name not in ("?", "None"):

@@ -23,7 +23,7 @@ from opcheck.models import pairing
 from opcheck.models.candidates import TIMES_NODE_TIMEOUT
 from opcheck.models.reference import Reference
 from opcheck.models.trace import Trace
-from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import rules
 from opcheck.results.cures import SizePattern
@@ -224,7 +224,7 @@ class Comparison:
 
     @cached_property
     def _random(self) -> set[int]:
-        reached = self.file.downstream(lambda node: op_kinds.is_random(node.proto))
+        reached = self.file.downstream(lambda node: node.is_random)
         return {at for at, name in enumerate(self.pairing.outputs) if name in reached}
 
     @cached_property
@@ -316,6 +316,6 @@ def _remarks(pairs: pairing.Pairing, reference: Reference, guessed: bool) -> lis
         remarks.append(f"The outputs are in another order. By their values, they are {listed}.")
     if lacking := [name or str(at) for at, name in enumerate(names) if at not in positions]:
         remarks.append(f"The file lacks these outputs of the reference: {', '.join(lacking)}.")
-    if extra := [value.name for value in pairs.file.outputs if value.name not in pairs.outputs]:
+    if extra := [name for name in pairs.file.output_names if name not in pairs.outputs]:
         remarks.append(f"The reference has nothing to compare with: {', '.join(extra)}.")
     return remarks

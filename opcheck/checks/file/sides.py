@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import onnx_ir as ir
+
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.models.candidates import TIMES_NODE_TIMEOUT
@@ -15,6 +17,7 @@ from opcheck.models.reference import Reference
 from opcheck.models.trace import Trace
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.onnx_graph.storage import holds_map
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError
@@ -81,9 +84,9 @@ class Sides:
 
 def _with_tensors_out(file: OnnxFile) -> OnnxFile:
     for value in file.outputs:
-        if (kind := value.type.WhichOneof("value")) in ("sequence_type", "map_type"):
+        if holds_map(value) or isinstance(value.type, ir.SequenceType):
             raise InputError(
-                f"The output {value.name} of {file.path} is a {kind.removesuffix('_type')}."
+                f"The output {value.name} of {file.path} is a sequence or a map."
                 " Only tensors can be compared."
             )
     return file

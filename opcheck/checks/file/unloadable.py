@@ -23,8 +23,8 @@ def report_rejection(
 ) -> None:
     file = runner.file
     values = next(inputs_from_shapes(file, torch.Generator().manual_seed(0)))
-    pairs = enumerate(zip(file.inputs, values, strict=True))
-    feeds = {declared.name: (tensors.to_array(value), at) for at, (declared, value) in pairs}
+    pairs = enumerate(zip(file.input_names, values, strict=True))
+    feeds = {name: (tensors.to_array(value), at) for at, (name, value) in pairs}
     walk = LineUp(Stepper(runner), Trace(), feeds, {}, file_runs=False).run(False, 0, progress)
     common = {"stage": "file", "probe": "example", "party": "file"}
     # Made-up inputs may be at fault for what only a run rejects.

@@ -15,13 +15,13 @@ from opcheck.judge.compare import distance, magnitudes, outside_tolerance, wrong
 from opcheck.judge.outcome import MATCH, Differs
 from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.ranking import Layer
-from opcheck.locate.file.stepping import LARGEST_HALF
 from opcheck.locate.file.stretches import Stretch, is_right_when_wide, stretches_of
 from opcheck.locate.file.walk import Walk
 from opcheck.locate.file.weights import differing_weight
 from opcheck.models.trace import Entry, as_float, is_float, nearby
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.stepping import LARGEST_HALF
 from opcheck.results import rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Mismatch, ValueInfo
@@ -268,7 +268,7 @@ def is_choice(stretch: Stretch) -> bool:
 
 
 def is_random(stretch: Stretch) -> bool:
-    return any(op_kinds.is_random(node.proto) for node in stretch.nodes)
+    return any(node.is_random for node in stretch.nodes)
 
 
 def setting_for(stretch: Stretch) -> str:

@@ -16,7 +16,7 @@ def wrongly_optimized(walk: Walk, runner: PieceRunner, plain: PieceRunner, kind:
     """The shortest run of nodes that differs from plain ONNX Runtime, by two bisections."""
     file = walk.file
     nodes = [node for node in file.nodes if all(name in walk.values for name in node.outputs)]
-    returned = {value.name for value in file.outputs}
+    returned = set(file.output_names)
 
     def differs(chosen: list[Node]) -> bool:
         inside = set(chosen)

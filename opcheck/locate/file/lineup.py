@@ -10,11 +10,12 @@ import numpy as np
 
 from opcheck.locate.file.matching import EXACT, ROUNDING, Lineage, Match, Matcher
 from opcheck.locate.file.resync import Pin, Resync
-from opcheck.locate.file.stepping import Step, Stepper, overflows
+from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, Trace, as_float, is_float, relative_error
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.stepping import Step, overflows
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
 

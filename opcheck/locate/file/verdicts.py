@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onnx import helper
+import onnx_ir as ir
 
 from opcheck.locate.file.faults import Fault, is_choice, is_random
 from opcheck.locate.file.stretches import Stretch
 from opcheck.locate.file.walk import Walk
 from opcheck.onnx_graph import provenance
-from opcheck.onnx_graph.file import Node, OnnxFile
+from opcheck.onnx_graph.file import Node, OnnxFile, name_of
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.records import GraphNode, Result, ValueInfo
@@ -63,7 +63,7 @@ def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tu
     homes = {name: result for result in results for name in result.onnx_nodes}
     makers = {name: node.name for name, node in file.producers.items()}
     taken = set(makers.values())
-    makers |= {v.name: f"{v.name} (input)" if v.name in taken else v.name for v in file.inputs}
+    makers |= {name: f"{name} (input)" if name in taken else name for name in file.input_names}
 
     def infos(names: Sequence[str]) -> tuple[ValueInfo, ...]:
         arrays = [walk.values[name] for name in names if name in walk.values] if walk else []
@@ -74,13 +74,13 @@ def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tu
 
     graph = [
         GraphNode(
-            name=makers[v.name],
+            name=makers[name],
             kind="placeholder",
-            target=v.name,
+            target=name,
             role="input",
-            values=infos([v.name]),
+            values=infos([name]),
         )
-        for v in file.inputs
+        for name in file.input_names
     ]
     for node in file.nodes:
         home = homes.get(node.name)
@@ -95,7 +95,7 @@ def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tu
             location=home.location if home else None,
         )
         graph.append(described)
-    returned = [value.name for value in file.outputs]
+    returned = file.output_names
     name = "output" if "output" not in makers.values() else "outputs of the file"
     return (*graph, GraphNode(name=name, kind="output", target="output", inputs=sources(returned)))
 
@@ -121,8 +121,8 @@ def _quiet(stretch: Stretch, **fields: Any) -> Result:
 
 
 def _arguments(node: Node) -> str:
-    plain = (each for each in node.proto.attribute if not each.HasField("g"))
-    return ", ".join([*node.proto.input, *map(helper.printable_attribute, plain)])  # type: ignore[list-item]
+    plain = (each for each in node.raw.attributes.values() if each.type != ir.AttributeType.GRAPH)
+    return ", ".join([*map(name_of, node.raw.inputs), *(f"{a.name} = {a.value!r}" for a in plain)])
 
 
 def _as_text(node: Node) -> str:

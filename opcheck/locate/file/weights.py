@@ -29,7 +29,7 @@ def differing_weight(stretch: Stretch, reference: Reference) -> OtherWeight | No
     theirs = list(_counterparts(stretch, reference))
     read = dict.fromkeys(name for node in stretch.nodes for name in node.inputs)
     for name in (name for name in read if name in file.stored):
-        ours = file.array(file.stored[name])
+        ours = file.stored[name].numpy()
         alike = [(label, array) for label, array in theirs if array.size == ours.size > 1]
         if _is_rearranged(stretch, name, ours, alike) or _is_someone_elses(ours, reference):
             continue

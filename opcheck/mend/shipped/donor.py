@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
-from onnx import version_converter
 
 from opcheck.checks.cases import Case
 from opcheck.checks.file.cases import FileCases
@@ -20,8 +18,9 @@ from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
-from opcheck.onnx_graph.file import OnnxFile, declared_shape
-from opcheck.onnx_graph.pieces import save_with_external_data, with_weights_inside
+from opcheck.onnx_graph.building import declare_like
+from opcheck.onnx_graph.editing import Edit, with_opset
+from opcheck.onnx_graph.file import OnnxFile, declared_shape, name_of
 from opcheck.support import debug
 
 _LEAST_DYNAMO_OPSET = 18
@@ -45,30 +44,25 @@ def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> D
     reference, folder = comparison.reference, sides.worker.folder
     if isinstance(reference, OnnxReference):
         positions = list(range(len(reference.example)))
-        if opset_of(reference.file) == opset_of(comparison.file):
+        if reference.file.opset == comparison.file.opset:
             return Donor(reference, positions)
         with contextlib.suppress(RuntimeError, ValueError):
-            converted = _converted(reference.file, opset_of(comparison.file), folder / "donor.onnx")
+            converted = with_opset(reference.file, comparison.file.opset, folder / "donor.onnx")
             return Donor(sides.onnx_reference(converted, reference.example), positions)
         return None
     for path in _exports(comparison, folder):
         try:
             file = _with_inputs_of(comparison.file, path)
-            used = [comparison.pairing.inputs[value.name] for value in file.inputs]
+            used = [comparison.pairing.inputs[name_of(value)] for value in file.inputs]
             given = [reference.example[at] for at in used]
             donor = Donor(sides.onnx_reference(file, given), used)
-            if opset_of(file) == opset_of(comparison.file) and all(
+            if file.opset == comparison.file.opset and all(
                 _is_right(donor, comparison, case) for case in cases if case.probe != "edge"
             ):
                 return donor
         except Exception as error:  # Then the other exporter may do better.
             debug.note_error("while trying a donor", error)
     return None
-
-
-def opset_of(file: OnnxFile) -> int:
-    imports = file.model.opset_import
-    return max((each.version for each in imports if each.domain in ("", "ai.onnx")), default=0)
 
 
 class _AsTheFile(torch.nn.Module):
@@ -100,7 +94,7 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
     larger = FileCases(comparison.reference, pairs, comparison.options).sizes()
     inputs = next(larger, comparison.example).inputs
     given = tuple(torch.as_tensor(inputs[at]) for at in pairs.inputs.values())
-    shapes = {value.name: declared_shape(value) or () for value in file.inputs}
+    shapes = {name_of(value): declared_shape(value) or () for value in file.inputs}
     axes = {
         name: [axis for axis, size in enumerate(shapes[name]) if isinstance(size, str)]
         for name in pairs.inputs
@@ -113,12 +107,12 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
     names: dict[str, Any] = {"input_names": list(pairs.inputs), "output_names": list(pairs.outputs)}
     model = _AsTheFile(comparison, inputs)
     model.training = False
-    for number, way in enumerate(ways if opset_of(file) >= _LEAST_DYNAMO_OPSET else ways[::-1]):
+    for number, way in enumerate(ways if file.opset >= _LEAST_DYNAMO_OPSET else ways[::-1]):
         path = folder / f"donor_{number}" / "donor.onnx"
         path.parent.mkdir()
 
         def export(path: Path = path, way: dict[str, Any] = way) -> None:
-            torch.onnx.export(model, given, path, opset_version=opset_of(file), **names, **way)
+            torch.onnx.export(model, given, path, opset_version=file.opset, **names, **way)
 
         try:
             isolated(export, comparison.options.fix_timeout)
@@ -131,11 +125,11 @@ def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
 def _with_inputs_of(file: OnnxFile, path: Path) -> OnnxFile:
     """The TorchScript exporter drops the inputs that it does not use."""
     donor = OnnxFile(path)
-    kept = {value.name for value in donor.inputs}
-    if dropped := [value for value in file.inputs if value.name not in kept]:
-        model = onnx.load(path, load_external_data=False)
-        model.graph.input.extend(dropped)
-        onnx.save(model, path)
+    kept = {name_of(value) for value in donor.inputs}
+    if dropped := [value for value in file.inputs if name_of(value) not in kept]:
+        edit = Edit(donor)
+        edit.inputs += (name_of(declare_like(edit.value(name_of(v)), v)) for v in dropped)
+        edit.save(path := path.with_stem("with_inputs"))
         return OnnxFile(path)
     return donor
 
@@ -146,12 +140,3 @@ def _is_right(donor: Donor, comparison: Comparison, case: Case) -> bool:
         pairs.expected(case.expected), lambda: map(pairs.expected, reference.noise(case.inputs))
     )
     return not isinstance(judge.compare(donor.case(case).expected), Differs)
-
-
-def _converted(file: OnnxFile, opset: int, path: Path) -> OnnxFile:
-    model = onnx.ModelProto()
-    model.CopyFrom(file.model)
-    save_with_external_data(
-        with_weights_inside(file, version_converter.convert_version(model, opset)), path
-    )
-    return OnnxFile(path)

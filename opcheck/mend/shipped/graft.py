@@ -2,18 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, is_telling
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.editing import Edit
-from opcheck.onnx_graph.file import Node, OnnxFile, tensors_of
+from opcheck.onnx_graph.file import Node, OnnxFile
 
 MARK = "mended"
 """The start of the name of every node that was put in."""
@@ -83,7 +82,7 @@ class _Graft:
         if grid := self._grid(name):
             self._add("QuantizeLinear", [source, grid.scale_name, grid.zero_name], name)
         elif like.dtype != form.value.dtype:
-            self._add("Cast", [source], name, to=helper.np_dtype_to_tensor_dtype(like.dtype))
+            self._add("Cast", [source], name, to=ir.DataType.from_numpy(like.dtype))
         else:
             self.edit.alias(name, source)
 
@@ -121,7 +120,7 @@ class _Graft:
         if grid := self._grid(name):
             return self._add("DequantizeLinear", [name, grid.scale_name, grid.zero_name])
         if walk.values[name].dtype != entry.value.dtype:
-            return self._add("Cast", [name], to=helper.np_dtype_to_tensor_dtype(entry.value.dtype))
+            return self._add("Cast", [name], to=ir.DataType.from_numpy(entry.value.dtype))
         return name
 
     def _grid(self, name: str) -> narrow.Grid | None:
@@ -132,19 +131,10 @@ class _Graft:
     def _copy(self, node: Node) -> None:
         for name in node.inputs:
             self._copy_stored(name)
-        copy = onnx.NodeProto()
-        copy.CopyFrom(node.proto)
-        outer = {name: self._provided[name] for name in node.inputs}
-        for inner in op_kinds.nested(copy):
-            inner.name = self._prefix + (node.name if inner is copy else inner.name)
-            inner.input[:] = [outer.get(n, n and self._prefix + n) for n in inner.input]
-            inner.output[:] = [n and self._prefix + n for n in inner.output]
-            for graph in op_kinds.subgraphs(inner):
-                for value in _named_in(graph):
-                    value.name = outer.get(value.name, self._prefix + value.name)
-                for tensor in tensors_of(graph):
-                    tensor.CopyFrom(numpy_helper.from_array(self._donor.array(tensor), tensor.name))
-        self.edit.nodes.append(copy)
+        copy = self.edit.copy(
+            node.raw, self._provided.__getitem__, lambda name: self._prefix + name, self._prefix
+        )
+        copy.name = self._prefix + node.name
         for name in node.outputs:
             self._provided.setdefault(name, self._prefix + name)
 
@@ -152,18 +142,10 @@ class _Graft:
         if name not in self._provided:
             if name not in self._donor.stored:
                 raise NoWayIn(name)
-            self._provided[name] = own = self._prefix + name
-            array = self._donor.array(self._donor.stored[name])
-            self.edit.weights.append(numpy_helper.from_array(array, own))
+            self._provided[name] = self._prefix + name
+            self.edit.store(self._prefix + name, self._donor.stored[name])
 
     def _add(self, op_type: str, inputs: list[str], output: str = "", **attributes: Any) -> str:
         name = f"{self._prefix}{op_type}_{len(self.edit.nodes)}_"
-        self.edit.nodes.append(
-            helper.make_node(op_type, inputs, [output or name], name, **attributes)
-        )
+        self.edit.add(op_type, inputs, [output or name], name, **attributes)
         return output or name
-
-
-def _named_in(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto | onnx.TensorProto]:
-    yield from (*graph.input, *graph.output, *graph.value_info)
-    yield from graph.initializer

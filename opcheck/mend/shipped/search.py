@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnx import helper
-
 from opcheck.checks.file import whole_file
 from opcheck.checks.file.comparison import Comparison, Judged
 from opcheck.checks.file.pipeline import Examination
@@ -23,7 +21,7 @@ from opcheck.mend import changes, timing
 from opcheck.mend.shipped import graft, precision
 from opcheck.mend.shipped.donor import Donor, find_donor
 from opcheck.onnx_graph.editing import Edit
-from opcheck.onnx_graph.file import Node, OnnxFile, tensors_of
+from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.mending import Attempt, Change, Mending
@@ -266,7 +264,7 @@ def _barriers(file: OnnxFile, nodes: Sequence[Node]) -> Iterator[_Proposal]:
     for name in (name for node in nodes for name in node.outputs if name in read):
         edit = Edit(file)
         label = f"{graft.MARK}_Max_{name}"
-        edit.nodes.append(helper.make_node("Max", [edit.disown(name)], [name], label))
+        edit.add("Max", [edit.disown(name)], [name], label)
         yield _Proposal(edit, _BARRED, [nodes])
 
 
@@ -287,8 +285,7 @@ def _is_no_worse(after: _Checked, before: _Checked) -> bool:
 
 def _copy(file: OnnxFile, destination: Path) -> None:
     """External data goes under the destination's name, so that it clashes with no other file."""
-    is_external = any(tensor.data_location for tensor in tensors_of(file.model.graph))
-    if is_external:
+    if file.has_external_data:
         Edit(file).save(destination)
     else:
         shutil.copyfile(file.path, destination)
