@@ -3,12 +3,10 @@
 The names in ``__all__`` are the public API. Submodules are private.
 """
 
-from opcheck.api.blobs import CompileError, compile_openvino
-from opcheck.api.checking import check, export
-from opcheck.api.comparing import compare
+from opcheck.api.compiling import CompileError, compile_openvino
 from opcheck.api.drawing import draw
-from opcheck.api.fixing import fix
-from opcheck.api.inputs import register_container
+from opcheck.api.flag import export
+from opcheck.api.functions import check, compare, fix, register_container
 from opcheck.api.legacy import ExportOptions, dynamo_export
 from opcheck.api.scripts.watching import watch
 from opcheck.config.options import Options

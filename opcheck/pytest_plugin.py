@@ -12,10 +12,10 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from opcheck.api import checking as api
+from opcheck.api.functions import check_with_settings
 from opcheck.api.targets import Target
 from opcheck.config.options import Options
-from opcheck.report import Report, joined
+from opcheck.report import Report, default_log, joined
 from opcheck.results.records import Run
 from opcheck.support import json_text
 from opcheck.support.clashes import require_apart
@@ -37,7 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):  # An xdist worker: the controller writes the log.
         return
-    log = config.rootpath / api.default_log("pytest")
+    log = config.rootpath / default_log("pytest")
     if given := config.getoption("--opcheck-log"):
         log = config.invocation_params.dir / given
         try:
@@ -69,7 +69,7 @@ def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
         __tracebackhide__ = True
         name = request.node.nodeid + (f" #{len(reports) + 1}" if reports else "")
         target = Target(model, args, {"kwargs": kwargs, **export_kwargs}, name)
-        found = api.check_with_settings(target, options, project.nearest(root))
+        found = check_with_settings(target, options, project.nearest(root))
         # One test cannot tell that an entry is stale, and may have changed directory.
         runs = (replace(run, root=str(root), stale_entries=()) for run in found.runs)
         reports.append(report := Report(tuple(runs), found.attachments))

@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from opcheck.results.records import Result, Run
 from opcheck.results.statuses import gravest_status
@@ -83,6 +86,20 @@ class Report:
     def __repr__(self) -> str:
         fails = sum(result.verdict == "fail" for result in self.results)
         return f"<Report status={self.status} results={len(self.results)} fails={fails}>"
+
+
+def default_log(name: str) -> Path:
+    return Path("reports", f"{name}.sarif")
+
+
+def with_fields(report: Report, **fields: Any) -> Report:
+    """The fields are those of ``Run``, and go to each run."""
+    return Report(tuple(replace(run, **fields) for run in report.runs), report.attachments)
+
+
+def with_caveat(report: Report, caveat: str) -> Report:
+    runs = (replace(run, caveats=(*run.caveats, caveat)) for run in report.runs)
+    return Report(tuple(runs), report.attachments)
 
 
 def joined(reports: Sequence[Report]) -> Report:

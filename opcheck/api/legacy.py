@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import IO, Any
 
-from opcheck.api import checking as api
+from opcheck.api import flag
 from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.support.errors import InputError, unknown
@@ -69,7 +69,7 @@ def dynamo_export(
     if args and isinstance(args[-1], dict) and not kwargs:
         args = (*args, {})  # Today's exporter takes a last dict for the keywords.
 
-    program = api.export(model, args, op_level_debug=options.op_level_debug or False, **settings)
+    program = flag.export(model, args, op_level_debug=options.op_level_debug or False, **settings)
     program.save = functools.partial(_save, program)
     if program.diagnostics is None:
         # Old code calls it with the flag off too.

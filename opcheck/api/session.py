@@ -7,9 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from msgspec import structs
 
-from opcheck.api import traced
 from opcheck.api.targets import Target
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -19,7 +17,7 @@ from opcheck.isolation import apart, helper
 from opcheck.isolation.forking import Fork, thread_count
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Snapshot
-from opcheck.report import Report, joined
+from opcheck.report import Report, joined, with_caveat
 from opcheck.runtimes import registry
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support import debug
@@ -41,11 +39,12 @@ Export = Callable[[], Any]
 
 def export_and_check(
     target: Target, each_runtime: Sequence[Options], export: Export | None, progress: OnProgress
-) -> tuple[Any, Report]:
+) -> tuple[Any, Report | None]:
     """What the export returned or raised, and the report. opcheck's own errors are in that.
 
     Without an export, the model is an ``ONNXProgram``, or no runtime needs ONNX. A runtime or a
-    runtime option that cannot be had raises ``InputError`` before any work.
+    runtime option that cannot be had raises ``InputError`` before any work. There is no report
+    where a failed export fell back to TorchScript, as ``fallback=True`` does up to torch 2.10.
     """
     outcome = None
     if isinstance(target.model, torch.onnx.ONNXProgram):
@@ -56,19 +55,20 @@ def export_and_check(
             session.prepare(can_copy=outcome is None)
             if export:
                 with debug.timed("exporting"), graphs_of_export(session.begin) as session.graphs:
-                    outcome = _outcome_of(export)
+                    outcome = outcome_of(export)
             elif outcome is not None:
                 session.graphs = Graphs(target.model, target.model)
-        if not traced.fell_back(outcome):
-            return outcome, session.finish(outcome, progress)
-    return outcome, traced.compare_fallback(target, each_runtime)
+        fell_back = getattr(outcome, "exported_program", True) is None
+        return outcome, None if fell_back else session.finish(outcome, progress)
 
 
-def own_error_report(target: Target, each_runtime: Sequence[Options], error: Exception) -> Report:
+def stopped_report(target: Target, each_runtime: Sequence[Options], error: Exception) -> Report:
+    """For work that bad input, or an error of opcheck's own, has cut short."""
     records = [RunRecord(str(target.name), options, target.origin) for options in each_runtime]
     for record in records:
-        record.own_error("checking the export", error)
-    return joined([record.report() for record in records])
+        with record.guard("checking the file" if target.file else "checking the export"):
+            raise error
+    return joined([record.report(file=str(target.file or "")) for record in records])
 
 
 class _Session:
@@ -101,7 +101,7 @@ class _Session:
                 self._snapshot = self._stack.enter_context(keep)
             elif not self._forks and not helper.is_helper() and can_copy:
                 with contextlib.suppress(helper.NotPortable):
-                    portable = replace(target, export_kwargs={**target.export_kwargs, "f": None})
+                    portable = target.with_settings(f=None)
                     started = helper.Helper(lambda link: _in_helper(portable, each_runtime, link))
                     self._checker = self._stack.enter_context(started)
         except InputError:
@@ -139,7 +139,7 @@ class _Session:
                 return self._check(lambda: shipment, self.graphs, raised, progress)
             return self._last_resort(shipment, raised, progress)
         except Exception as error:
-            return own_error_report(self._target, self._each_runtime, error)
+            return stopped_report(self._target, self._each_runtime, error)
 
     def _shipment(self, outcome: Any) -> "Shipment":
         from opcheck.models.shipment import shipment_of
@@ -161,8 +161,7 @@ class _Session:
         parts = self._target, self._each_runtime, self._workers, lambda: shipment, self.graphs
         with torch.random.fork_rng([]):
             report = _checker_module().Checker(*parts, raised, in_users_process=True).run(progress)
-        runs = (structs.replace(run, caveats=(*run.caveats, _LAST_RESORT)) for run in report.runs)
-        return Report(tuple(runs))
+        return with_caveat(report, _LAST_RESORT)
 
 
 def _checker_module() -> Any:
@@ -193,8 +192,9 @@ def _start_workers(
     return started
 
 
-def _outcome_of(export: Export) -> Any:
+def outcome_of(export: Export) -> Any:
     try:
-        return export()
+        with apart.exporting:
+            return export()
     except Exception as error:
         return error

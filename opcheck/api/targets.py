@@ -7,11 +7,12 @@ import os
 import sys
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opcheck.checks.file.request import FileCheck
 from opcheck.results.base import Location
 from opcheck.support.errors import InputError, root_cause, unknown
 
@@ -21,11 +22,44 @@ _SAVED = (".pt2", ".onnx")
 
 @dataclass(frozen=True)
 class Target:
+    """What every way in makes of its arguments, and the launcher takes."""
+
     model: Any
     args: Any = ()
     export_kwargs: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None
     origin: Location | None = None
+    file: Path | None = None
+    """What is held against the model, in place of an export."""
+
+    @property
+    def kwargs(self) -> Any:
+        return self.export_kwargs.get("kwargs")
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether the TorchScript exporter was asked for."""
+        import torch
+
+        is_captured = isinstance(self.model, torch.export.ExportedProgram | torch.onnx.ONNXProgram)
+        return not self.export_kwargs.get("dynamo", True) and not is_captured
+
+    def with_settings(self, **export_kwargs: Any) -> "Target":
+        return replace(self, export_kwargs={**self.export_kwargs, **export_kwargs})
+
+    def against(self, f: Any, name: str | None = None) -> "Target":
+        if not isinstance(f, str | os.PathLike):
+            raise InputError(f"The file must be given by its path, not as {type(f).__name__}.")
+        return replace(self, file=Path(f), name=name or Path(f).stem)
+
+    def file_check(self, traced: bool = False) -> FileCheck:
+        assert self.file is not None
+        parts = self.model, self.args, self.kwargs, self.file, str(self.name), self.origin
+        return FileCheck(*parts, traced)
+
+
+class TracedExport:
+    """With the flag on, this stands for the None that a TorchScript export returns."""
 
 
 def load(text: str, /, **arguments: Any) -> Target:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, field
 
-from opcheck.api import checking as api
 from opcheck.api import targets
+from opcheck.api.launch import check_target, require_good_input
 from opcheck.batch.jobs.job import Job
 from opcheck.config.options import Options
 from opcheck.config.toml import OptionTable, Table, blaming, read_toml, typed
@@ -60,8 +60,8 @@ def check_model(
     name: str, target: str, arguments: dict[str, Any], each_runtime: list[dict[str, Any]]
 ) -> Report:
     loaded = dataclasses.replace(targets.load(target, **arguments), name=name)
-    report = api.check_target(loaded, *(Options(**options) for options in each_runtime))
-    return api.require_good_input(report)
+    report = check_target(loaded, *(Options(**options) for options in each_runtime))
+    return require_good_input(report)
 
 
 def _jobs(suite: Suite, folder: Path, base: Options, each_runtime: EachRuntime) -> Iterator[Job]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import linecache
 import os
 import re
@@ -23,6 +24,7 @@ EXACT_STACK = "opcheck_stack"
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in (\S+)\n?(?:    (.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPCHECK = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMANDS = tuple(os.path.join(_OPCHECK, part, "") for part in ("cli", "batch"))
 # torch reasons about sizes with it.
 _SYMPY = os.path.dirname(sympy.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "")
@@ -118,7 +120,9 @@ def is_installed(location: Location) -> bool:
 
 def origin_of(model: Any, builder: Location | None = None) -> Location | None:
     """The model's ``forward`` if it is the user's code, else its builder, else opcheck's caller."""
-    callers = [location_at(frame, line) for frame, line in traceback.walk_stack(None)]
+    frames = (location_at(frame, line) for frame, line in traceback.walk_stack(None))
+    # Beyond opcheck's own command lies only what starts it.
+    callers = itertools.takewhile(lambda place: not place.path.startswith(_COMMANDS), frames)
     forward = definition_of(getattr(model, "forward", None))
     places = (place for place in [forward, builder, *callers] if place and _is_own(place.path))
     return next(places, None)

@@ -14,7 +14,7 @@ from opcheck.exporter.private import pytree
 from opcheck.isolation.forking import Fork, can_fork
 from opcheck.isolation.helper import Helper
 from opcheck.isolation.link import Died, Link
-from opcheck.support.progress import OnProgress, no_progress
+from opcheck.support.progress import OnProgress
 
 # Seconds of imports, which each child would otherwise pay again.
 _SLOW_IMPORTS = (
@@ -50,23 +50,8 @@ def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = 
         return Fork(work, same_thread=same_thread)
 
 
-def run_apart(
-    work: Callable[..., Any],
-    *arguments: Any,
-    progress: OnProgress = no_progress,
-    same_thread: bool = False,
-) -> Any:
-    """What ``work(*arguments, link)`` returns or raises. The link takes its progress.
-
-    If the process dies, this gives its last draft, or raises ``Died``.
-    """
-    with start_apart(
-        lambda link: work(*arguments, link), *arguments, same_thread=same_thread
-    ) as child:
-        return last_word(child.link, progress)
-
-
 def last_word(link: Link, progress: OnProgress) -> Any:
+    """What the child returns or raises. If it dies: its last draft, or ``Died``."""
     try:
         return link.result(progress)
     except Died as death:

@@ -4,14 +4,16 @@ import io
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from opcheck.api import listeners, traced
+from opcheck.api.launch import launch, require_good_input
 from opcheck.api.mending import install
-from opcheck.api.targets import Target
+from opcheck.api.preparing import prepared
+from opcheck.api.targets import Target, TracedExport
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
@@ -24,6 +26,24 @@ from opcheck.support.files import require_writable
 
 if TYPE_CHECKING:
     from opcheck.mend.search import Outcome
+
+
+def fix_target(
+    target: Target, f: Any, options: Options, own: project.Settings, source: Any = None
+) -> Report:
+    """Write ``f``: the mended source, or without one the mended export."""
+    destination = destination_of(f, source, target.model)
+    if source is not None:
+        target = target.against(source, Path(f).stem)
+    elif isinstance(target.model, str | os.PathLike):
+        raise InputError(
+            f"{target.model} is only the reference. Name the file to mend with"
+            " --from FILE.onnx, or source= in Python."
+        )
+    target = prepared(target.with_settings(f=f))
+    with install.scratch_beside(destination) as scratch:
+        report, file = mended(target, options, scratch / destination.name)
+        return delivered(require_good_input(report), file, Path(f), options, own)
 
 
 def mend_export(
@@ -49,7 +69,7 @@ def mend_export(
                     f.seek(0)
                     f.truncate(f.write(ir.to_proto(model).SerializeToString()))
                 program = torch.onnx.ONNXProgram(model, getattr(outcome, "exported_program", None))
-                outcome = traced.TracedExport() if traced.is_traced(target) else program
+                outcome = TracedExport() if target.is_traced else program
             elif not (file and destination and options.keep_partial_fix):
                 # The script's own export stands, so the report has to be about that one.
                 return outcome, _with_mending(report, _without_changes(after))
@@ -65,34 +85,27 @@ def mended(target: Target, options: Options, file: Path) -> "Outcome":
     """Writes only under the file's folder, and in that only files of its name."""
     from opcheck.api.mending import other_exporter
 
-    _require_mendable(target, options)
     options = with_example(options)
-    if traced.is_traced(target):
+    if target.file:
+        from opcheck.mend.shipped.search import mend_file
+
+        report = launch(partial(mend_file, target.file_check(), options, file), target, options)
+        return report, file if file.is_file() else None
+    _require_mendable(target, options)
+    if target.is_traced:
         return other_exporter.mended(target, options, file, _searched)
     return other_exporter.traced_instead(target, options, file, _searched(target, options, file))
 
 
 def _searched(target: Target, options: Options, file: Path) -> "Outcome":
-    from opcheck.api.session import own_error_report
-    from opcheck.isolation.apart import run_apart
-    from opcheck.isolation.helper import NotPortable
-    from opcheck.reporting.progress_bar import progress_bar
+    def work(link: Any) -> "Outcome":
+        from opcheck.api.child.mender import mend
 
-    portable = replace(target, export_kwargs={**target.export_kwargs, "f": None})
-    with listeners.checking(), progress_bar() as progress:
-        try:
-            from opcheck.api.child.mender import mend
+        return mend(portable, options, file, link)
 
-            outcome: Outcome = run_apart(mend, portable, options, file, progress=progress)
-            return outcome
-        except NotPortable as error:
-            raise InputError(
-                f"Without fork, fix needs a model that can be pickled: {error}"
-            ) from None
-        except InputError:
-            raise
-        except Exception as error:
-            return own_error_report(target, [options], error), None
+    portable = target.with_settings(f=None)
+    outcome = launch(work, portable, options)
+    return (require_good_input(outcome), None) if isinstance(outcome, Report) else outcome
 
 
 def with_example(options: Options) -> Options:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from opcheck.api import comparing, traced
+from opcheck.api.launch import check_traced
 from opcheck.api.targets import Target
-from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.exporter.declared_dims import as_traced_export
 from opcheck.exporter.steps import Exporter
@@ -32,7 +31,7 @@ def mended(
     """``mend`` does the work for an export with ``dynamo=True``."""
     settings, first = dict(target.export_kwargs), file.parent / "traced" / file.name
     first.parent.mkdir()
-    before = traced.check_traced(replace(target, export_kwargs={**settings, "f": first}), options)
+    before = check_traced(replace(target, export_kwargs={**settings, "f": first}), options)
     old = first if first.is_file() else None
     fails = [result for result in before.results if result.verdict == "fail"]
     size = size_of(old) if old else None
@@ -87,7 +86,7 @@ def traced_instead(target: Target, options: Options, file: Path, outcome: Outcom
     (new := file.parent / "traced" / file.name).parent.mkdir()
     settings = {name: target.export_kwargs.get(name) for name in ("kwargs", "opset_version")}
     settings |= {"f": new, "dynamo": False, **names}
-    after = traced.check_traced(replace(target, export_kwargs=settings), options)
+    after = check_traced(replace(target, export_kwargs=settings), options)
     # Even a warning may mean that the tracer has baked a value in.
     is_clean = after.ok and all(result.verdict != "fail" for result in after.results)
     if not is_clean or (old and not interface.is_alike(new, old)):
@@ -114,9 +113,7 @@ def _with_the_same_interface(target: Target, options: Options, new: Path, old: P
     final, settings = old.parent.with_name("conformed") / old.name, target.export_kwargs
     if not interface.conform(new, old, final, settings.get("dynamic_axes") or {}):
         return Report(()), None
-    arguments = target.args, settings.get("kwargs")
-    request = FileCheck(target.model, *arguments, final, str(target.name), target.origin, True)
-    return comparing.compare_file(request, options), final
+    return check_traced(target.with_settings(f=final), options, is_written=True), final
 
 
 def _misses_the_opset(report: Report) -> bool:

@@ -5,13 +5,14 @@ import io
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcheck.api import comparing, listeners
+from opcheck.api import listeners
+from opcheck.api.launch import check_target
+from opcheck.api.preparing import prepared
 from opcheck.api.targets import Target
-from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.support.errors import InputError
@@ -31,7 +32,8 @@ Stamp = tuple[int, int]
 class Exported:
     """One export, and what its model was then. The script may go on to change or drop that."""
 
-    request: FileCheck
+    target: Target
+    path: Path
     stamp: Stamp
     ends: frozenset[str]
     """The names of its inputs and outputs."""
@@ -40,16 +42,16 @@ class Exported:
     snapshot: Any = field(default=None, repr=False)
 
     def compare(self, path: Path, options: Options) -> Report:
-        request = replace(self.request, path=path, name=path.name)
+        target = self.target.against(path, path.name)
         if self.snapshot is None:
-            return comparing.compare_file(request, options)
-        from opcheck.checks.record import RunRecord
+            return check_target(target, options)
+        from opcheck.api.session import stopped_report
 
-        record = RunRecord(request.name, options, request.origin)
-        with record.guard("checking the file"):
+        try:
             report: Report = self.snapshot.call(_compare, path, options)
-            return report
-        return record.report(file=str(path))
+        except Exception as error:
+            return stopped_report(target, [options], error)
+        return report
 
     def release(self) -> None:
         if self.snapshot is not None:
@@ -67,22 +69,20 @@ def remembered(target: Target, outcome: object, spool: Path, keeps_model: bool) 
 
     if (path := _file_of(target, outcome, spool)) is None:
         return None
-    request, file = comparing.request_for(target, path), OnnxFile(path)
+    target, file = prepared(target.against(path).with_settings(f=None)), OnnxFile(path)
     ends, names = _names(file)
     if keeps_model and apart.can_fork_with(target):
         del file
         with listeners.checking(), apart.exporting:
-            snapshot = Snapshot(lambda: (request, ()))
-        return Exported(request, _stamp(path), ends, names, snapshot)
+            snapshot = Snapshot(lambda: (target, ()))
+        return Exported(target, path, _stamp(path), ends, names, snapshot)
     copy = Path(tempfile.mkdtemp(dir=spool), "export")
     Edit(file).save(copy)
-    example = tensors.tensors_in(split_arguments(target.args, request.kwargs))
+    example = tensors.tensors_in(split_arguments(target.args, target.kwargs))
     # Keywords may be in any order, and then made-up inputs are safer.
-    fits = len(example) == len(file.inputs) and not split_arguments(target.args, request.kwargs)[1]
+    fits = len(example) == len(file.inputs) and not split_arguments(target.args, target.kwargs)[1]
     args = tuple(each.detach().cpu().clone() for each in example) if fits else ()
-    return Exported(
-        replace(request, reference=copy, args=args, kwargs=None), _stamp(path), ends, names
-    )
+    return Exported(Target(copy, args, origin=target.origin), path, _stamp(path), ends, names)
 
 
 def _file_of(target: Target, outcome: object, spool: Path) -> Path | None:
@@ -102,16 +102,14 @@ def _file_of(target: Target, outcome: object, spool: Path) -> Path | None:
 
 def changed_files(written: Iterable[Path], exports: Sequence[Exported]) -> list[Path]:
     """A runtime writes its optimized model unseen by Python, mostly beside the export."""
-    paths = dict.fromkeys([*(each.request.path for each in exports), *written])
-    for path in (each.request.path for each in exports):
+    paths = dict.fromkeys([*(each.path for each in exports), *written])
+    for path in (each.path for each in exports):
         paths.update((p, None) for p in sorted(path.parent.glob("*.onnx")) if path.stem in p.stem)
     stamps = {each.stamp for each in exports}
     first = min((time for _, time in stamps), default=float("inf"))
     left = {path.resolve(): _stamp(path) for path in paths if path.is_file()}
     new = [path for path, stamp in left.items() if stamp not in stamps and stamp[1] >= first]
-    intact = [
-        each.request.path for each in exports if left.get(each.request.path.resolve()) == each.stamp
-    ]
+    intact = [each.path for each in exports if left.get(each.path.resolve()) == each.stamp]
     return [path for path in new if not any(_is_copy(path, export) for export in intact)]
 
 
@@ -141,7 +139,7 @@ def compared(path: Path, exports: Sequence[Exported], options: Options) -> Repor
         return report if report.ok else None
     most = max(likeness, default=(0.0, 0))[0]
     rivals = [exports[number] for share, number in likeness[::-1] if share >= _SAME_LIKENESS * most]
-    rivals.sort(key=lambda each: each.request.path.stem not in path.stem)
+    rivals.sort(key=lambda each: each.path.stem not in path.stem)
     reports = []
     for each in rivals[:_MOST_RIVALS]:
         report = each.compare(path, options)
@@ -151,10 +149,10 @@ def compared(path: Path, exports: Sequence[Exported], options: Options) -> Repor
     return min(reports, key=_fail_count, default=None)
 
 
-def _compare(request: FileCheck, path: Path, options: Options) -> Report:
+def _compare(target: Target, path: Path, options: Options) -> Report:
     from opcheck.checks.file.pipeline import check_file
 
-    return check_file(replace(request, path=path, name=path.name), options, no_progress)
+    return check_file(target.against(path, path.name).file_check(), options, no_progress)
 
 
 def _names(file: "OnnxFile") -> tuple[frozenset[str], frozenset[str]]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from opcheck.api import checking as api
 from opcheck.api import listeners
+from opcheck.api.flag import checked_export, publish, require_flag
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
-from opcheck.config.options import Options
-from opcheck.report import Report, joined
+from opcheck.config.options import Options, require_options
+from opcheck.report import Report, default_log, joined
 
 
 class Watch:
@@ -46,7 +46,7 @@ def watch(options: Options | None = None) -> Iterator[Watch]:
     is written: to ``options.log``, else to ``reports/<name>.sarif`` for each export.
     """
     settings = project.nearest()
-    options = settings.options(api.require_options(options))
+    options = settings.options(require_options(options))
     # The code inside may change the working directory.
     home = Path.cwd()
     with intercepted(options, settings) as watched:
@@ -56,10 +56,10 @@ def watch(options: Options | None = None) -> Iterator[Watch]:
             if not watched._reports:
                 print("opcheck saw no torch.onnx.export, so it checked nothing.", file=sys.stderr)
             elif options.log:
-                api.publish(suppressed(watched.report, settings), home / options.log)
+                publish(suppressed(watched.report, settings), home / options.log)
             else:
                 for report in watched._reports:
-                    api.publish(report, home / api.default_log(report.runs[0].model))
+                    publish(report, home / default_log(report.runs[0].model))
 
 
 @contextlib.contextmanager
@@ -91,12 +91,12 @@ def checking_export(
     def export(model: Any, args: Any = (), f: Any = None, **keywords: Any) -> Any:
         if not is_active() or listeners.is_checking():
             return original(model, args, f, **keywords)
-        flag = api.require_flag(keywords.pop("op_level_debug", True))
+        flag = require_flag(keywords.pop("op_level_debug", True))
         own = settings.options(flag) if isinstance(flag, Options) else options
         keywords["f"] = f
-        outcome, report = api.checked_export(original, model, args, keywords, own, settings)
+        outcome, report = checked_export(original, model, args, keywords, own, settings)
         if isinstance(flag, Options) and flag.log:
-            api.publish(report, Path(flag.log))
+            publish(report, Path(flag.log))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.api import targets
+from opcheck.api.launch import check_target, require_good_input
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.fix_command import with_fix_command
 from opcheck.cli.flags.checking import CheckFlags, InputsFlag
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.report import default_log
 
 TargetArgument = Annotated[
     str,
@@ -35,15 +36,15 @@ def check(
 
     Given an ONNX file, hold the runtime and its optimizations against plain ONNX Runtime.
     """
-    delivery = Delivery(outputs, regression, api.default_log("model"), reads=[target, inputs])
+    delivery = Delivery(outputs, regression, default_log("model"), reads=[target, inputs])
     each_runtime = checking.options(delivery.options)
     loaded = targets.load(target)
     if inputs:
         input_sets = targets.input_sets(inputs)
         each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
 
-    report = api.require_good_input(api.check_target(loaded, *each_runtime))
+    report = require_good_input(check_target(loaded, *each_runtime))
     source = ["--from", target] if isinstance(loaded.model, Path) else []
     arguments = [target, *source, *(["--inputs", inputs] if inputs else [])]
     report = with_fix_command(report, arguments, checking)
-    raise typer.Exit(delivery.finish(report, api.default_log(report.runs[0].model), partial=True))
+    raise typer.Exit(delivery.finish(report, default_log(report.runs[0].model), partial=True))

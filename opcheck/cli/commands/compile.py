@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.api import targets
-from opcheck.api.blobs import CompileError, compile_target
+from opcheck.api.compiling import CompileError, compile_target
 from opcheck.cli.commands.check import TargetArgument
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import ViewFlags
 from opcheck.config.options import Options
+from opcheck.report import default_log
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.support.files import write_atomically, writing
 
@@ -36,7 +36,7 @@ def compile(
     try:
         blob = compile_target(targets.load(target), options)
     except CompileError as error:
-        delivery.finish(error.diagnostics, api.default_log(output.stem))
+        delivery.finish(error.diagnostics, default_log(output.stem))
         print(f"opcheck: {output} was not written. {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     with writing(output):

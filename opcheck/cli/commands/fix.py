@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
-from opcheck.api import fixing, targets
+from opcheck.api import targets
+from opcheck.api.mending.fix_session import fix_target
 from opcheck.cli.commands.check import TargetArgument
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags, InputsFlag
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import ViewFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.report import default_log
 from opcheck.support.errors import InputError
 
 
@@ -38,7 +39,7 @@ def fix(
     ] = False,
 ) -> None:
     """Write an ONNX file that is right, and say what had to be changed."""
-    log = log or api.default_log(output.stem)
+    log = log or default_log(output.stem)
     delivery = Delivery(views, regression, log, reads=[target, inputs, source], models=[output])
     options, *more = checking.options(delivery.options)
     if more:
@@ -52,7 +53,7 @@ def fix(
     if inputs:
         options = replace(options, inputs=targets.input_sets(inputs))
 
-    report = fixing.fix_target(loaded, output, options, delivery.settings, source)
+    report = fix_target(loaded, output, options, delivery.settings, source)
     status = delivery.finish(report, partial=True)
     # A baseline may excuse a fail, but status 0 promises a file.
     is_written = all(run.mending and run.mending.written for run in report.runs)

@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.batch.jobs.merge import merged
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
-from opcheck.report import load_with_reproductions
+from opcheck.report import default_log, load_with_reproductions
 
 
 def merge(
@@ -19,6 +18,6 @@ def merge(
     regression: RegressionFlags,
 ) -> None:
     """Join logs, such as those of shards, into one."""
-    delivery = Delivery(outputs, regression, api.default_log("merged"), reads=parts)
+    delivery = Delivery(outputs, regression, default_log("merged"), reads=parts)
     report = merged({str(part): load_with_reproductions(part) for part in parts})
     raise typer.Exit(delivery.finish(report, every_model=True))

@@ -11,13 +11,13 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.api.scripts import following, watching
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.report import default_log
 from opcheck.support.errors import InputError, root_cause
 
 # As with python, everything after the script is the script's.
@@ -38,7 +38,7 @@ def run(
     opcheck's options go before the script, and the script's own after it.
     """
     name = script if is_module else Path(script).stem
-    delivery = Delivery(outputs, regression, api.default_log(name), reads=[script])
+    delivery = Delivery(outputs, regression, default_log(name), reads=[script])
     options, *more = checking.options(replace(delivery.options, fix=fix or delivery.options.fix))
     if more:
         raise InputError("opcheck run takes one --runtime. Use opcheck check for several.")
@@ -51,7 +51,7 @@ def run(
             failure = _execute(script, arguments or [], is_module)
         for further in follower.further_reports():
             watched.add(further)
-    delivery.protect(*(exported.request.path for exported in follower.exports))
+    delivery.protect(*(exported.path for exported in follower.exports))
     report = follower.with_caveats(watched.report)
     if not report.runs:
         nothing = f"{script} made no torch.onnx.export, so nothing was checked."
@@ -59,7 +59,7 @@ def run(
     if failure and not report.runs:
         raise typer.Exit(2)
     status = delivery.finish(
-        report, api.default_log(report.runs[0].model if len(report.runs) == 1 else name)
+        report, default_log(report.runs[0].model if len(report.runs) == 1 else name)
     )
     # A script that stops at a wrong export has shown a wrong export, not bad input.
     if failure and status != 1:

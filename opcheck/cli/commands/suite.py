@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.batch.suite import read_jobs
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
@@ -15,6 +14,7 @@ from opcheck.cli.flags.jobs import JobFlags
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
 from opcheck.config.options import Options
+from opcheck.report import default_log
 
 
 def suite(
@@ -25,7 +25,7 @@ def suite(
     checking: CheckFlags,
 ) -> None:
     """Check many models, each in its own process."""
-    log = outputs.output or api.default_log(running.default_name(file.stem))
+    log = outputs.output or default_log(running.default_name(file.stem))
     regression = replace(
         regression,
         junit=regression.junit or _beside(log, ".junit.xml"),

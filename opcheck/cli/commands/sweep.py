@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import checking as api
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.jobs import JobFlags
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.report import default_log
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.support.errors import InputError
 
@@ -39,7 +39,7 @@ def sweep(
     """Check PyTorch's own operator samples. No model is needed."""
     if samples < 1:
         raise InputError(f"--samples must be 1 or more, not {samples}.")
-    log = outputs.output or api.default_log(running.default_name("sweep"))
+    log = outputs.output or default_log(running.default_name("sweep"))
     delivery = Delivery(outputs, regression, log)
     each_runtime = checking.options(replace(delivery.options, probes=("example",), fix=fix))
     if any(options.runtime == OPENVINO_FX for options in each_runtime):

@@ -1,9 +1,11 @@
-"""The way in to OpenVINO blobs."""
+"""``opcheck.compile_openvino``"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from opcheck.api.launch import check_target, launch, require_good_input
 from opcheck.api.targets import Target
 from opcheck.config.options import Options
 from opcheck.report import Report
@@ -41,19 +43,18 @@ def compile_openvino(
 def compile_target(target: Target, options: Options) -> bytes:
     import torch
 
-    from opcheck.api.checking import check_target
     from opcheck.api.child.blob_check import arguments_for, verified_blob
-    from opcheck.isolation.apart import run_apart
 
-    registry.require_known(options.runtime)
-    outcome = run_apart(verified_blob, target, options)
+    outcome = launch(partial(verified_blob, target, options), target, options)
     if isinstance(outcome, bytes):
         return outcome
+    if isinstance(outcome, Report):
+        raise RuntimeError(f"opcheck failed {require_good_input(outcome).runs[0].errors[0]}")
 
     if isinstance(target.model, torch.export.ExportedProgram):
         args, kwargs = arguments_for(target.model)
     else:
-        args, kwargs = target.args, target.export_kwargs.get("kwargs") or {}
+        args, kwargs = target.args, target.kwargs or {}
     static = replace(target, args=args, export_kwargs={"kwargs": kwargs})
     report = check_target(static, replace(options, probes=("example", "materialized")))
     detail = f" {messages.describe_mismatch(outcome.mismatch)}" if outcome.mismatch else ""
