@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import opcheck
+from tests import files
 from tests.support import PROJECT, Mlp, command, randn
 
 EXAMPLE = f"{PROJECT / 'examples' / 'pooling.py'}:build"
@@ -144,3 +145,12 @@ def test_the_readmes_example_on_a_terminal_shows_a_bar_and_its_finding_and_no_ch
     assert "torchvision" not in text
     for line in re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1].splitlines():
         assert line in text or line.strip() == "..."
+
+
+def test_a_file_as_the_reference_points_at_no_line_of_the_command():
+    right = files.traced(files.Net(), files.IMAGE)
+    wrong = files.edited(right, files.lose_a_slope)
+
+    assert command("compare", right, wrong, "-o", "log.sarif").returncode == 1
+    assert {result.location for result in opcheck.Report.load("log.sarif").results} == {None}
+    assert opcheck.compare(right, (), wrong).runs[0].whole_model.location.path == __file__
