@@ -63,12 +63,12 @@ class TracedExport:
 
 
 def load(text: str, /, **arguments: Any) -> Target:
-    if text.endswith(_SAVED):
+    if text.lower().endswith(_SAVED):
         if arguments:
             raise InputError(f"{text} is a saved program, which takes no arguments.")
         if not Path(text).is_file():
             raise InputError(f"There is no file {text}.")
-        return _load_program(Path(text)) if text.endswith(".pt2") else Target(Path(text))
+        return _load_program(Path(text)) if text.lower().endswith(".pt2") else Target(Path(text))
     builder, built = call(text, **arguments)
     shaped = isinstance(built, tuple | list) and len(built) in (2, 3)
     if not shaped or not all(isinstance(extra, Mapping) for extra in built[2:]):
@@ -96,7 +96,7 @@ def call(text: str, /, **arguments: Any) -> tuple[Callable[[], Any], Any]:
 
 def input_sets(text: str) -> Any:
     """What ``--inputs`` names: a function's list of input sets, or one set of arrays by name."""
-    if not text.endswith(".npz"):
+    if not text.lower().endswith(".npz"):
         return call(text)[1]
     import numpy as np
     import torch
@@ -112,14 +112,14 @@ def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
     """The target with its file, if it names one, taken from the folder; and that file."""
     # A suite that was written on Windows runs on Linux too.
     text = text.replace("\\", "/")
-    if text.endswith(_SAVED):
+    if text.lower().endswith(_SAVED):
         return str(folder / text), folder / text
     where, name, is_file = _parts(text)
     return (f"{folder / where}:{name}", folder / where) if is_file else (text, None)
 
 
 def short_name(text: str) -> str:
-    return Path(text).stem if text.endswith(_SAVED) else _parts(text)[1]
+    return Path(text).stem if text.lower().endswith(_SAVED) else _parts(text)[1]
 
 
 def _parts(text: str) -> tuple[str, str, bool]:

@@ -39,3 +39,6 @@ def save(model: ir.Model, path: Path, settings: Mapping[str, Any]) -> None:
         keep_initializers_as_inputs=settings.get("keep_initializers_as_inputs", False),
         external_data=settings.get("external_data", True),
     )
+    # torch makes the data file even where no weight is large enough to go into it.
+    if (data := path.with_name(f"{path.name}.data")).is_file() and not data.stat().st_size:
+        data.unlink()

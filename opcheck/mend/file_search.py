@@ -1,5 +1,6 @@
 """Mending a model whose nodes are each right: the optimizer, the runtime's fusions, its claims."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -101,7 +102,8 @@ class FileSearch:
             return not isinstance(compare(candidate.at(level)), Differs)
         finally:
             for path in candidate.path.parent.glob(f"{candidate.path.name}*"):
-                path.unlink()
+                with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
+                    path.unlink()
 
 
 def with_true_shapes(

@@ -185,7 +185,8 @@ def _program_arguments(program: torch.export.ExportedProgram, args: Any, kwargs:
             raise InputError("The exported program has no example inputs, so give some.")
         args, kwargs = program.example_inputs
     args, kwargs = split_arguments(args, kwargs)
-    order = program.call_spec.in_spec.child(1).context
+    spec = program.call_spec.in_spec
+    _, order = pytree.tree_unflatten([None] * spec.num_leaves, spec)
     return args, {key: kwargs[key] for key in (*order, *kwargs) if key in kwargs}
 
 

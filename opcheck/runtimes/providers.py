@@ -68,7 +68,7 @@ class Providers:
     def listed(self, *, exact: bool) -> list[Provider]:
         """As a session takes them. ``exact`` switches off what lowers the precision."""
         return [
-            (name, {k: "0" if exact and _is_lossy(k, found) else v for k, v in found.items()})
+            (name, {k: _off(k) if exact and _is_lossy(k, found) else v for k, v in found.items()})
             for name, found in self._options.items()
         ]
 
@@ -93,6 +93,11 @@ class Providers:
                 f" {one_line(library[1] if library else cause).rstrip('.')}. Nothing was checked."
             )
         return session
+
+
+def _off(key: str) -> str:
+    """TensorRT refuses a 0."""
+    return "False" if key.startswith("trt_") else "0"
 
 
 def _is_lossy(key: str, options: Mapping[str, str]) -> bool:

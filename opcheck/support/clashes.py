@@ -29,7 +29,8 @@ def require_apart(
     written = [path for path in written if os.path.isfile(path) or not os.path.exists(path)]
     read = _paths(inputs)
     if any(map(os.path.exists, written)):
-        read += [data for path in read if path.suffix == ".onnx" for data in _external_data(path)]
+        files = [path for path in read if path.suffix.lower() == ".onnx"]
+        read += [data for path in files for data in _external_data(path)]
     for index, path in enumerate(written):
         if source := next((each for each in read if _overlap(path, each)), None):
             raise InputError(f"Cannot write {path}: it would overwrite the input {source}.")

@@ -81,6 +81,14 @@ def test_a_provider_is_a_name_or_a_pair():
         opcheck.Options(providers=[{"device_id": 0}])
 
 
+def test_tensorrt_is_told_false_where_a_node_must_not_run_in_16_bits(monkeypatch):
+    name = "TensorrtExecutionProvider"
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name])
+    asked = providers.Providers(name, {f"{name}.trt_fp16_enable": "True"})
+
+    assert asked.listed(exact=True) == [(name, {"trt_fp16_enable": "False"})]
+
+
 def test_tf32_is_off_unless_asked_for_and_never_on_for_a_single_node(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     default, asked = (providers.Providers(CUDA, each) for each in ({}, {f"{CUDA}.use_tf32": "1"}))

@@ -47,9 +47,9 @@ def free_name(destination: Path) -> Path:
 
 def _renamed(file: Path, name: str) -> Path:
     """A file names its external data, so that has to be written again."""
-    import onnx_ir as ir
+    from opcheck.onnx_graph import storage
 
     has_data = len(list(file.parent.iterdir())) > 1
     (folder := file.parent / "renamed").mkdir()
-    ir.save(ir.load(file), folder / name, external_data=f"{name}.data" if has_data else None)
+    storage.save(storage.load(file), folder / name, external=has_data)
     return folder / name

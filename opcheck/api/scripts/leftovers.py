@@ -104,7 +104,8 @@ def changed_files(written: Iterable[Path], exports: Sequence[Exported]) -> list[
     """A runtime writes its optimized model unseen by Python, mostly beside the export."""
     paths = dict.fromkeys([*(each.path for each in exports), *written])
     for path in (each.path for each in exports):
-        paths.update((p, None) for p in sorted(path.parent.glob("*.onnx")) if path.stem in p.stem)
+        beside = sorted(path.parent.glob("*.[oO][nN][nN][xX]"))
+        paths.update((each, None) for each in beside if path.stem in each.stem)
     stamps = {each.stamp for each in exports}
     first = min((time for _, time in stamps), default=float("inf"))
     left = {path.resolve(): _stamp(path) for path in paths if path.is_file()}

@@ -31,7 +31,10 @@ def note_written_files(event: str, arguments: tuple[Any, ...]) -> None:
     else:
         return
     for path in paths:
-        if isinstance(path, str | bytes | os.PathLike) and os.fsdecode(path).endswith(".onnx"):
+        if (
+            isinstance(path, str | bytes | os.PathLike)
+            and os.fsdecode(path)[-5:].lower() == ".onnx"
+        ):
             _append(WRITTEN, os.fsencode(os.path.abspath(path)))
 
 
