@@ -48,6 +48,9 @@ _RUNTIMES = {
     "reference": "ONNX's reference evaluator",
     "openvino": "OpenVINO",
     "openvino-fx": "OpenVINO",
+    "opencv": "OpenCV",
+    "web": "ONNX Runtime Web",
+    "webgpu": "ONNX Runtime's WebGPU provider",
 }
 # The SARIF Viewer shows escaped braces doubled.
 _NO_BRACES = str.maketrans("{}", "()")

@@ -51,6 +51,15 @@ def run(program, inputs):
     )
     return program(*(x.contiguous() if torch.is_tensor(x) else x for x in inputs))
 """
+_PLAIN = """\
+def infer(path, feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
+{library}\
+    return onnxruntime.InferenceSession(path, options, {providers!r}).run(None, feeds)
+"""
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? "
@@ -78,7 +87,6 @@ class OnnxRuntime:
             self._probe = self._providers.require_started(self._start_probe)
 
     def describe(self) -> Description:
-        library = self._library and os.path.abspath(self._library)
         return Description(
             versions={"onnxruntime": ort.__version__},
             settings=self._providers.settings(),
@@ -86,20 +94,24 @@ class OnnxRuntime:
                 "basic": "graph_optimization_level=ORT_ENABLE_BASIC",
                 "none": "graph_optimization_level=ORT_DISABLE_ALL",
             },
-            reproduction_code={
-                name: _REPRODUCTION.format(
-                    level=level.name,
-                    library=f"    options.register_custom_ops_library({library!r})\n"
-                    * bool(library),
-                    providers=[
-                        (provider, found) if found else provider
-                        for provider, found in self._providers.listed(exact=name == "none")
-                    ],
-                )
-                for name, level in _LEVELS.items()
-            },
+            reproduction_code=self._code(_REPRODUCTION),
+            plain_code=self._code(_PLAIN),
             caveats=tuple(filter(None, [clash_of_packages()])),
         )
+
+    def _code(self, template: str) -> dict[Optimization, str]:
+        library = self._library and os.path.abspath(self._library)
+        return {
+            name: template.format(
+                level=level.name,
+                library=f"    options.register_custom_ops_library({library!r})\n" * bool(library),
+                providers=[
+                    (provider, found) if found else provider
+                    for provider, found in self._providers.listed(exact=name == "none")
+                ],
+            )
+            for name, level in _LEVELS.items()
+        }
 
     def load(self, model: bytes | str, optimization: Optimization) -> Session:
         # A single node is held to its own dtype, whatever precision the model is run at.
@@ -110,7 +122,7 @@ class OnnxRuntime:
             session = self._without_cpu(model, providers)
             ran_on = "" if session else "CPU"
         try:
-            session = session or _start(model, self._session_options(optimization), providers)
+            session = session or self._start(model, self._session_options(optimization), providers)
         except ort_errors.NotImplemented as error:
             raise MissingKernelError(f"{self._providers}: {_text(error)}") from None
         except Exception as error:
@@ -125,6 +137,13 @@ class OnnxRuntime:
             return [_from_ort(value) for value in outputs]
 
         return Placed(run, ran_on)
+
+    def _start(
+        self, model: bytes | str, options: ort.SessionOptions, providers: list[Provider]
+    ) -> ort.InferenceSession:
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        session.disable_fallback()  # Older releases do not know the argument.
+        return session
 
     def _session_options(self, optimization: Optimization) -> ort.SessionOptions:
         options = ort.SessionOptions()
@@ -143,13 +162,15 @@ class OnnxRuntime:
         options = self._session_options("none")
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         with contextlib.suppress(Exception):
-            return _start(model, options, [each for each in providers if each[0] != CPU])
+            return self._start(model, options, [each for each in providers if each[0] != CPU])
         return None
 
     def _start_probe(self) -> ort.InferenceSession:
         providers = self._providers.listed(exact=False)
         try:
-            session = _start(get_example("mul_1.onnx"), self._session_options("none"), providers)
+            session = self._start(
+                get_example("mul_1.onnx"), self._session_options("none"), providers
+            )
             session.run(None, _PROBE_FEEDS)
         except Exception as error:
             raise RuntimeError(_text(error)) from None
@@ -163,12 +184,6 @@ class OnnxRuntime:
         except Exception:
             return RuntimeFailure("crash", one_line(f"the device stopped working: {_text(error)}"))
         return RuntimeError(_text(error))
-
-
-def _start(
-    model: bytes | str, options: ort.SessionOptions, providers: list[Provider]
-) -> ort.InferenceSession:
-    return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
 
 
 def _text(error: Exception) -> str:

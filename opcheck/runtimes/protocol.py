@@ -15,6 +15,8 @@ FailureKind = Literal["error", "missing-kernel", "untranslatable", "crash", "tim
 
 THREADS = "OPCHECK_WORKER_THREADS"
 """A worker's environment variable: how many threads to use, or 0 for the runtime's default."""
+PYTHON = "python"
+"""The option of every runtime that names the interpreter of its worker."""
 
 
 class Runtime(Protocol):
@@ -40,6 +42,10 @@ class Description:
     """For a ``repro.py``: defines ``run(program, inputs)``, from an ``ONNXProgram`` to tensors."""
     caveats: tuple[str, ...] = ()
     """What the user should know about this installation."""
+    plain_code: Mapping[Optimization, str] = field(default_factory=dict)
+    """For a ``repro.py``, without torch: defines ``infer(path, feeds)``, from and to arrays."""
+    needs_output_types: bool = False
+    """Whether it goes by the types that a model declares. Pieces then get inferred ones."""
 
 
 @dataclass(frozen=True)

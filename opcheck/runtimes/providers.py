@@ -78,7 +78,8 @@ class Providers:
             if self.precision != "tf32":  # TensorRT has no option for it.
                 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
             # The worker does not import torch, which is what usually loads CUDA's libraries.
-            ort.preload_dlls()
+            if hasattr(ort, "preload_dlls"):  # Since 1.21.
+                ort.preload_dlls()
         with _native_errors() as said:
             try:
                 session, cause = start(), "its libraries or its device were not found"

@@ -1,7 +1,8 @@
 """The runtimes that can be asked for by name: opcheck's own, and other packages'."""
 
-import importlib.util
 import pkgutil
+import shlex
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -14,28 +15,27 @@ ENTRY_POINT_GROUP = "opcheck.runtimes"
 OPENVINO_FX = "openvino-fx"
 """The one runtime that takes FX graphs instead of ONNX."""
 
-_BUILT_IN = {
-    "onnxruntime": "opcheck.runtimes.onnx_runtime:OnnxRuntime",
-    "reference": "opcheck.runtimes.onnx_reference:OnnxReference",
-    "openvino": "opcheck.runtimes.openvino.onnx:OpenVinoOnnx",
-    OPENVINO_FX: "opcheck.runtimes.openvino.fx:OpenVinoFx",
+BUILT_IN = {
+    "onnxruntime": ("onnx_runtime:OnnxRuntime", "onnxruntime"),
+    "web": ("web:Web", "onnx"),
+    "webgpu": ("webgpu:WebGpu", "onnxruntime onnxruntime-ep-webgpu"),
+    "opencv": ("opencv:OpenCv", "opencv-python-headless"),
+    "openvino": ("openvino.onnx:OpenVinoOnnx", "openvino"),
+    OPENVINO_FX: ("openvino.fx:OpenVinoFx", "openvino torch"),
+    "reference": ("onnx_reference:OnnxReference", "onnx"),
 }
+"""Each one's class in this package, and what pip must install for it."""
 
 
 def require_known(name: str) -> str:
     """Where the runtime's class is, as ``module:name``."""
-    if name in ("openvino", OPENVINO_FX) and importlib.util.find_spec("openvino") is None:
-        raise InputError(
-            f"The runtime {name} needs OpenVINO. Install opcheck's openvino extra, or run:"
-            " pip install openvino"
-        )
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
+    if name in BUILT_IN:
+        return f"{__package__}.{BUILT_IN[name][0]}"
     from importlib.metadata import entry_points
 
     added = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if name not in added:
-        raise unknown("runtime", name, [*_BUILT_IN, *added])
+        raise unknown("runtime", name, [*BUILT_IN, *added])
     return added[name]
 
 
@@ -44,6 +44,13 @@ def create(name: str, options: Mapping[str, str]) -> "Runtime":
     try:
         runtime_class = pkgutil.resolve_name(place)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"The runtime {name} cannot be loaded: {root_cause(error)}") from error
+        cure = f". {how_to_install(BUILT_IN[name][1])}" if name in BUILT_IN else ""
+        raise InputError(
+            f"The runtime {name} cannot be loaded: {root_cause(error)}{cure}"
+        ) from None
     runtime: Runtime = runtime_class(options)
     return runtime
+
+
+def how_to_install(packages: str, python: str = sys.executable) -> str:
+    return f"Run: {shlex.quote(python)} -m pip install {packages}"

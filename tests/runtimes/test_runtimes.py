@@ -184,13 +184,6 @@ def test_an_unknown_device_or_property_is_bad_input(option, cause):
     assert cause in finished.stderr
 
 
-def test_without_the_extra_the_message_says_what_to_install():
-    hide = "import sys; sys.modules['openvino'] = None; import opcheck.cli; opcheck.cli.main()"
-    finished = python("-c", hide, "check", "model.py:build", "--runtime", "openvino")
-
-    assert (finished.returncode, "pip install openvino" in finished.stderr) == (2, True)
-
-
 RUN_BLOB = """
 import sys; sys.modules["openvino_telemetry"] = None
 import numpy, openvino

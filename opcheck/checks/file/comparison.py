@@ -93,7 +93,8 @@ class Comparison:
     @property
     def is_plain(self) -> bool:
         """Whether the runtime is ONNX Runtime on the CPU."""
-        return self.options.runtime == "onnxruntime" and not self.options.providers
+        chosen = self.options.runtime_settings.keys() & {"providers", "python"}
+        return self.options.runtime == "onnxruntime" and not chosen
 
     def judge(
         self, case: Case, optimization: Optimization = "default", runner: PieceRunner | None = None

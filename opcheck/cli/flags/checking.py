@@ -34,14 +34,14 @@ class CheckFlags:
     runtime: Annotated[
         list[str] | None,
         flag(
-            "onnxruntime (the default), reference, openvino or openvino-fx. Repeatable.",
+            f"One of {', '.join(catalogue.BUILT_IN)}. The first is the default. Repeatable.",
             metavar="NAME",
         ),
     ] = None
     runtime_option: Annotated[
         list[str] | None,
         flag(
-            "A device or property. Repeatable. With several runtimes, write RUNTIME:KEY=VALUE.",
+            "Such as device=GPU or python=PATH. With several runtimes, write RUNTIME:KEY=VALUE.",
             metavar="KEY=VALUE",
         ),
     ] = None

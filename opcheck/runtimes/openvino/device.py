@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from opcheck.runtimes.protocol import Array, Description, Session
@@ -121,7 +120,7 @@ def text_of(error: Exception) -> str:
 
 
 def _to_tensor(array: Array) -> ov.Tensor:
-    if array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.name != "bfloat16":
         return ov.Tensor(array)
     tensor = ov.Tensor(ov.Type.bf16, ov.Shape(array.shape))
     tensor.data.view(np.uint16)[...] = array.view(np.uint16)
@@ -130,4 +129,8 @@ def _to_tensor(array: Array) -> ov.Tensor:
 
 def _to_array(tensor: ov.Tensor) -> Array:
     array = np.asarray(tensor.data)
-    return array.view(ml_dtypes.bfloat16) if tensor.element_type == ov.Type.bf16 else array
+    if tensor.element_type != ov.Type.bf16:
+        return array
+    import ml_dtypes  # Another environment needs it only for such a model.
+
+    return array.view(ml_dtypes.bfloat16)

@@ -20,6 +20,17 @@ def run(program, inputs):
     used = {{name: feeds[name] for port in compiled.inputs for name in port.names & feeds.keys()}}
     return [torch.as_tensor(output) for output in compiled(used).to_tuple()]
 """
+_PLAIN = """\
+def infer(path, feeds):
+    import sys
+
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, {device!r}, {properties!r})
+    used = {{name: feeds[name] for port in compiled.inputs for name in port.names & feeds.keys()}}
+    return compiled(used).to_tuple()
+"""
 
 
 class OpenVinoOnnx:
@@ -28,7 +39,12 @@ class OpenVinoOnnx:
 
     def describe(self) -> Description:
         code = _REPRODUCTION.format(device=self._device.name, properties=self._device.properties)
-        return replace(self._device.describe(), reproduction_code={"none": code, "default": code})
+        plain = _PLAIN.format(device=self._device.name, properties=self._device.properties)
+        return replace(
+            self._device.describe(),
+            reproduction_code={"none": code, "default": code},
+            plain_code={"none": plain, "default": plain},
+        )
 
     def load(self, model: bytes | str, optimization: Optimization) -> Session:
         try:

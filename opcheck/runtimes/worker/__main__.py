@@ -5,14 +5,19 @@ import functools
 import os
 import queue
 import shutil
+import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opcheck.runtimes import registry as catalogue
+from opcheck.runtimes import standalone
 from opcheck.runtimes.protocol import (
+    PYTHON,
     Array,
     Description,
     MissingKernelError,
@@ -38,8 +43,19 @@ class Host:
         self._large: dict[tuple[str, str, str], Session] = {}
 
     def start(self, name: str, options: Mapping[str, str]) -> Description:
-        self._runtimes[name] = catalogue.create(name, options)
-        return self._runtimes[name].describe()
+        own = {key: value for key, value in options.items() if key != PYTHON}
+        self._runtimes[name] = catalogue.create(name, own)
+        found = self._runtimes[name].describe()
+        if PYTHON not in options:
+            return found
+        # A reproduction's own Python has torch, and another release of the runtime or none.
+        code = {
+            level: standalone.reproduction(infer, sys.executable)
+            for level, infer in found.plain_code.items()
+        }
+        return replace(
+            found, settings={PYTHON: options[PYTHON], **found.settings}, reproduction_code=code
+        )
 
     def run(
         self,
@@ -58,6 +74,9 @@ class Host:
         with _as_runtime_failure():
             return getattr(self._runtimes[name], method)(*arguments)
 
+    def lack(self, package: str) -> None:
+        raise _lacking(package)
+
     def _session(self, name: str, model: bytes | str, optimization: Optimization) -> Session:
         if isinstance(model, bytes):
             return self._small(name, model, optimization)
@@ -74,6 +93,10 @@ class Host:
         return self._runtimes[name].load(model, optimization)
 
 
+def _lacking(package: str) -> InputError:
+    return InputError(f"The model's dtypes need {package}. {catalogue.how_to_install(package)}")
+
+
 @contextlib.contextmanager
 def _as_runtime_failure() -> Iterator[None]:
     try:
@@ -83,6 +106,8 @@ def _as_runtime_failure() -> Iterator[None]:
     except MissingKernelError as error:
         raise RuntimeFailure("missing-kernel", one_line(str(error))) from None
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "ml_dtypes":
+            raise _lacking(error.name) from None
         raise RuntimeFailure("error", root_cause(error).removeprefix("RuntimeError: ")) from None
 
 
@@ -90,8 +115,13 @@ def _listen(receiver: Receiver, requests: "queue.SimpleQueue[Any]", folder: Path
     """Leave when opcheck does, even if it was killed while the runtime hangs."""
     with contextlib.suppress(Exception):
         while True:
-            requests.put(receiver.receive())
+            try:
+                requests.put(receiver.receive())
+            except ModuleNotFoundError as error:
+                requests.put(("lack", (error.name,)))
     shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform != "win32" and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # With what the runtime has started, such as Node.
     os._exit(0)
 
 
@@ -107,6 +137,7 @@ def _answer(host: Host, sender: Sender, method: str, arguments: tuple[Any, ...])
 def main() -> None:
     folder = Path(sys.argv[1])
     write_no_core_dump()
+    tempfile.tempdir = str(folder)
     # Whatever a runtime prints must not land in the pipe.
     sender = Sender(os.fdopen(os.dup(1), "wb"), folder / "replies")
     os.dup2(2, 1)

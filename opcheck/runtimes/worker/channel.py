@@ -5,14 +5,36 @@ written with ``write``, so a full disk is an ``OSError`` instead of a bus error.
 """
 
 import errno
+import io
 import mmap
 import pickle
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 _ALIGNMENT = 64
 _SMALLEST_IN_FILE = 16 * 1024
 _LARGEST_KEPT_MAPPED = 64 * 1024 * 1024
+
+
+class _Pickler(pickle.Pickler):
+    """NumPy 1, which a worker in another environment may have, cannot read NumPy 2's pickles."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            return NotImplemented
+        array = np.require(value, requirements="C")
+        if array.dtype.kind in "OUS":
+            return np.array, (array.tolist(), array.dtype.str)
+        content = pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+        return _array, (content, array.dtype.name, array.shape)
+
+
+def _array(content: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    if dtype not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16 and the like.
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 class Sender:
@@ -33,10 +55,10 @@ class Sender:
             spans.append((start, start + content.nbytes))
             return False
 
-        body = pickle.dumps(message, protocol=5, buffer_callback=divert)
+        _Pickler(body := io.BytesIO(), protocol=5, buffer_callback=divert).dump(message)
         self._file.flush()
         try:
-            pickle.dump((body, spans), self._pipe)
+            pickle.dump((body.getvalue(), spans), self._pipe, protocol=5)
             self._pipe.flush()
         except OSError as error:
             if error.errno == errno.EINVAL:  # What Windows says of a pipe with no reader.

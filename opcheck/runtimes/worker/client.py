@@ -5,8 +5,10 @@ once torch has started threads.
 """
 
 import contextlib
+import functools
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,9 +19,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from opcheck.runtimes import registry as catalogue
-from opcheck.runtimes.protocol import THREADS, Array, Description, Optimization, RuntimeFailure
+from opcheck.runtimes.protocol import (
+    PYTHON,
+    THREADS,
+    Array,
+    Description,
+    Optimization,
+    RuntimeFailure,
+)
 from opcheck.runtimes.worker.channel import Receiver, Sender
+from opcheck.support.errors import InputError
 from opcheck.support.processes import child_environment, out_of_reach_of_ctrl_c
 
 _START_SECONDS = 120.0
@@ -27,6 +39,16 @@ _WATCH_INTERVAL_SECONDS = 0.1
 # For glibc: large buffers get huge pages, which saves page faults, and go back when freed.
 _ALLOCATION = ("hugetlb=1", f"mmap_threshold={4 << 20}", f"trim_threshold={16 << 20}")
 _TUNABLES = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _ALLOCATION)}
+# For another environment: only the modules that a worker needs, and none of this one's packages.
+_ELSEWHERE = """\
+import runpy, sys, types
+if sys.version_info < (3, 10):
+    sys.exit("it needs Python 3.10 or newer")
+sys.path[:] = filter(None, sys.path)
+sys.modules["opcheck"] = types.ModuleType("opcheck")
+sys.modules["opcheck"].__path__ = [sys.argv.pop()]
+runpy.run_module("opcheck.runtimes.worker", run_name="__main__")
+"""
 
 
 class Worker:
@@ -36,6 +58,8 @@ class Worker:
         catalogue.require_known(runtime)
         self.runtime = runtime
         self._options = dict(options)
+        self._python = _interpreter(self._options[PYTHON]) if PYTHON in options else ""
+        self._at_home: Worker | None = None
         self._threads = threads
         self._scratch = tempfile.TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name)
@@ -56,6 +80,8 @@ class Worker:
     def close(self) -> None:
         self._closed = True
         self._stop()
+        if self._at_home:
+            self._at_home.close()
         self._scratch.cleanup()
 
     def describe(self) -> Description:
@@ -68,6 +94,8 @@ class Worker:
                 last_words = (self.folder / "stderr").read_text(errors="replace")[-300:]
                 self._stop()
                 cause = last_words or failure.text
+                if self._python:
+                    raise self._unfit(cause) from None
                 raise RuntimeError(f"the worker did not start: {cause}") from None
             except BaseException:
                 self._stop()
@@ -84,6 +112,12 @@ class Worker:
         runtime: str | None = None,
     ) -> list[Array]:
         """The model's outputs, valid until the next run. Without feeds, it is only loaded."""
+        if runtime and self._python:  # A second opinion comes from opcheck's own environment.
+            home = self._at_home = self._at_home or Worker("reference", {}, self._threads)
+            how: dict[str, Any] = {"optimization": optimization, "runtime": runtime}
+            return home.run(model, feeds, timeout=timeout, **how)
+        if isinstance(model, bytes) and not runtime and self.describe().needs_output_types:
+            model = _with_inferred_types(model)
         request = ("run", (runtime or self.runtime, model, optimization, feeds))
         self.ran_on = ""
         try:
@@ -114,11 +148,19 @@ class Worker:
             self._stop()
             raise
 
+    def _unfit(self, last_words: str) -> InputError:
+        text = f"{self._python} cannot host a runtime: {last_words.strip().splitlines()[-1]}."
+        if "ModuleNotFoundError" in text and self.runtime in catalogue.BUILT_IN:
+            text += (
+                f" {catalogue.how_to_install(catalogue.BUILT_IN[self.runtime][1], self._python)}"
+            )
+        return InputError(text)
+
     def _launch(self) -> "_Process":
         if self._closed:
             raise RuntimeError("the worker is closed")
         self._description = None
-        self._process = process = _Process(self.folder, self._threads)
+        self._process = process = _Process(self.folder, self._threads, self._python)
         process.send(("start", (self.runtime, self._options)))
         return process
 
@@ -128,17 +170,41 @@ class Worker:
             process.kill()
 
 
+def _interpreter(name: str) -> str:
+    """Not resolved: a virtual environment's Python is a link to one without its packages."""
+    path = os.path.expanduser(name)
+    inside = os.pathsep.join(os.path.join(path, each) for each in ("bin", "Scripts", ""))
+    found = shutil.which("python", path=inside) if os.path.isdir(path) else shutil.which(path)
+    if not found:
+        raise InputError(f"The runtime option python={name} names no Python that can be run.")
+    return os.path.abspath(found)
+
+
+@functools.lru_cache(maxsize=8)
+def _with_inferred_types(model: bytes) -> bytes:
+    import onnx
+
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return bytes(onnx.shape_inference.infer_shapes(model, data_prop=True).SerializeToString())
+    return model
+
+
 class _Process:
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, threads: int, python: str) -> None:
+        command = [sys.executable, "-P", "-m", "opcheck.runtimes.worker", str(folder)]
+        environment = _TUNABLES | child_environment() | {THREADS: str(threads)}
+        if python:
+            package = str(Path(catalogue.__file__).parents[1])
+            command = [python, "-E", "-B", "-c", _ELSEWHERE, str(folder), package]
         for name in ("requests", "replies"):
             (folder / name).touch()
         with (folder / "stderr").open("wb") as stderr:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "opcheck.runtimes.worker", str(folder)],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=_TUNABLES | child_environment() | {THREADS: str(threads)},
+                env=environment,
                 # Ctrl-C is for opcheck, which then ends the worker in order.
                 **out_of_reach_of_ctrl_c(),
             )
@@ -196,6 +262,13 @@ class _Process:
                 return
 
     def _terminate(self) -> None:
+        if self._child.returncode is None:  # A runtime may have started one, such as Node.
+            with contextlib.suppress(psutil.Error, OSError):
+                if sys.platform != "win32":
+                    os.killpg(self._child.pid, signal.SIGKILL)
+                else:
+                    for started in psutil.Process(self._child.pid).children(recursive=True):
+                        started.kill()
         if os.getpid() == self._owner:
             self._child.kill()
         else:  # Popen takes a process that is not its own child for dead.
