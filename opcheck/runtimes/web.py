@@ -78,7 +78,7 @@ class Web:
         self._ids = itertools.count()
         self._released: list[int] = []
         with (self._folder / "stderr").open("wb") as stderr:
-            command = [node, Path(__file__).with_suffix(".mjs"), self._project]
+            command = [node, str(Path(__file__).with_suffix(".mjs")), self._project]
             pipe = subprocess.PIPE
             self._node = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr)
         try:

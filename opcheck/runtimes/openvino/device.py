@@ -133,4 +133,4 @@ def _to_array(tensor: ov.Tensor) -> Array:
         return array
     import ml_dtypes  # Another environment needs it only for such a model.
 
-    return array.view(ml_dtypes.bfloat16)
+    return np.asarray(array.view(ml_dtypes.bfloat16))

@@ -27,7 +27,7 @@ class _Pickler(pickle.Pickler):
         array = np.require(value, requirements="C")
         if array.dtype.kind in "OUS":
             return np.array, (array.tolist(), array.dtype.str)
-        content = pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+        content = pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data)
         return _array, (content, array.dtype.name, array.shape)
 
 
