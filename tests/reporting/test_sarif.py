@@ -105,7 +105,7 @@ def test_the_run_records_rules_versions_and_the_graph(log):
     described = {rule["id"]: rule for rule in run["tool"]["driver"]["rules"]}
     assert all(described[result["ruleId"]]["help"]["text"] for result in run["results"])
     properties = run["properties"]
-    assert (properties["formatVersion"], properties["seed"]) == (1, 0)
+    assert (properties["formatVersion"], properties["seed"]) == (2, 0)
     assert properties["versions"]["torch"] == torch.__version__
     graph = {node["name"]: node for node in properties["graph"]}
     assert (graph["x"]["role"], graph["exp"]["inputs"]) == ("input", ["x"])

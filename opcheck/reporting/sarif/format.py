@@ -5,9 +5,7 @@ import gc
 from collections.abc import Iterator
 
 TOOL = "opcheck"
-FORMAT_VERSION = 1
-STRUCTURED = "structured"
-"""The key that marks a run whose results have fields for their facts."""
+FORMAT_VERSION = 2
 FAIL_LEVEL = "failLevel"
 MOST_MEGABYTES = 500
 ROOT = "SRCROOT"

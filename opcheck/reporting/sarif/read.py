@@ -80,7 +80,8 @@ def _run(run: dict[str, Any], path: Path) -> Run:
         fields["baseline"]["fixed"] = [each for each in results if each.get("change") == "fixed"]
     loaded = msgspec.convert(fields, Run)
     msgspec.convert(loaded.options, _Options)
-    return loaded if fields.get(sarif_format.STRUCTURED) else migrated(loaded)
+    # Format 1 gained fields for its facts without a new number, and marked that by a key.
+    return loaded if version > 1 or fields.get("structured") else migrated(loaded)
 
 
 def _result(result: dict[str, Any], root: str) -> dict[str, Any]:

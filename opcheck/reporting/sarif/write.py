@@ -42,7 +42,6 @@ def _run(run: Run, is_one_of_many: bool, scripts: Mapping[str, str]) -> om.Run:
     properties = msgspec.to_builtins(
         replace(run, results=(), errors=(), input_error="", baseline=baseline)
     )
-    marks = {"formatVersion": sarif_format.FORMAT_VERSION, sarif_format.STRUCTURED: True}
     return om.Run(
         tool=tool(results),
         automation_details=om.RunAutomationDetails(id=f"opcheck/{run.model}/{run.runtime}/"),
@@ -51,7 +50,7 @@ def _run(run: Run, is_one_of_many: bool, scripts: Mapping[str, str]) -> om.Run:
         original_uri_base_ids={sarif_format.ROOT: _ROOT} if run.root else None,
         column_kind="utf16CodeUnits",
         results=list(_results(results, run, is_one_of_many, scripts)),
-        properties={**marks, **properties, "seed": run.seed},
+        properties={"formatVersion": sarif_format.FORMAT_VERSION, **properties, "seed": run.seed},
     )
 
 
