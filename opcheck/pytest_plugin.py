@@ -52,7 +52,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def assert_exports(request: pytest.FixtureRequest) -> Callable[..., Report]:
     """Fails the test unless the model exports correctly. Takes opcheck.check's arguments."""
     from opcheck.config import project
-    from opcheck.reporting.summary import conclusion
+    from opcheck.reporting.headlines import conclusion
 
     reports: list[Report] = []
     setattr(request.node, _REPORTS, reports)

@@ -37,6 +37,12 @@ class Target:
         return self.export_kwargs.get("kwargs")
 
     @property
+    def description(self) -> str:
+        """For people, whatever the run is named after."""
+        model = self.model.name if isinstance(self.model, Path) else type(self.model).__name__
+        return f"{model} ({self.file.name})" if self.file else model
+
+    @property
     def is_traced(self) -> bool:
         """Whether the TorchScript exporter was asked for."""
         import torch

@@ -93,6 +93,8 @@ class Delivery:
         try:
             if self._log:
                 with writing(self._log):
+                    if not self._given_log and not any(run.mending for run in report.runs):
+                        _spare_log_of_fix(self._log)
                     report.save(self._log)
                 saved = self._log
         finally:
@@ -140,6 +142,12 @@ class Delivery:
                 pictures = write_pictures(report.runs, graph, self._views.selection())
             for picture in pictures:
                 print(f"Picture: {picture}")
+
+
+def _spare_log_of_fix(log: Path) -> None:
+    """A check of a mended file has the same default log, and only that says what was changed."""
+    if log.is_file() and b'"mending":' in log.read_bytes():
+        print(f"The log of fix is now {log.replace(log.with_suffix('.fix.sarif'))}.")
 
 
 def _debug_log(log: Path | None) -> Path:

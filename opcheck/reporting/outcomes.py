@@ -2,8 +2,9 @@
 
 from opcheck.reporting.summary import counted
 from opcheck.results.base import Number
-from opcheck.results.mending import Change, Mending
+from opcheck.results.mending import Attempt, Change, Mending
 from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
+from opcheck.results.records import Result, Run
 
 _FEWEST_LISTED, _MOST_LISTED = 3, 8
 # A layer this far above the worst adds under a twentieth of its noise.
@@ -43,6 +44,34 @@ def cost(change: Change) -> str:
     if not count:
         return ""
     return f"That is {counted(abs(count), 'ONNX node')} {'more' if count > 0 else 'fewer'}."
+
+
+def tried(attempt: Attempt) -> str:
+    if not attempt.tried:
+        return "opcheck has no remedy for this fault. Its finding says what to change."
+    return f"Tried: {'; '.join(attempt.tried)}."
+
+
+def nodes_of(change: Change, run: Run) -> list[str]:
+    """In the written file. A node that was replaced is gone, and others stand at its line."""
+    names, place = set(change.nodes), (change.module, change.location)
+    known = {node.name: (node.module, node.location) for node in run.graph}
+    kept = [str(r.node) for r in run.nodes if names & {r.node, *r.onnx_nodes}]
+    mended = [str(r.node) for r in run.nodes if r.mended and known.get(str(r.node)) == place]
+    return kept or mended or list(change.nodes)
+
+
+def why_it_passes(result: Result, run: Run) -> str:
+    """A narrow layer passes without being exact."""
+    if run.precision is None:
+        return f"On its own, this node matches {'its reference' if run.file else 'PyTorch'}."
+    names, kind = {result.node, *result.onnx_nodes}, run.precision.kind
+    for layer in run.precision.layers:
+        is_its = names & {*layer.onnx_nodes} or (layer.module and layer.module == result.module)
+        if is_its and layer.snr_db != "inf":
+            alone = decibels(layer.snr_db)
+            return f"This layer is lossy: with it alone in {kind}, the output has {alone}."
+    return f"This node differs from its reference by no more than {kind} explains."
 
 
 def price(mending: Mending) -> list[str]:

@@ -1,4 +1,4 @@
-"""What every renderer says of a run: marks, groups of results, counts and the conclusion."""
+"""What every renderer says of a run: marks, and groups of results."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -30,6 +30,10 @@ def suspects_of(run: Run) -> set[str]:
         return set()
     failing = {result.node for result in run.nodes if result.verdict == "fail"}
     return {name for each in model.findings for name in each.suspects if name not in failing}
+
+
+def has_node(run: Run, name: str) -> bool:
+    return any(n.name == name for n in run.graph) or any(r.node == name for r in run.results)
 
 
 def node_marks(runs: Sequence[Run]) -> dict[str, str]:
@@ -129,66 +133,6 @@ def regressions(run: Run) -> list[Group]:
     counting = [group for group in faults(run) if run.counts_against(group.shown)]
     causes = [g for g in counting if (g.shown.scope, g.shown.change) != ("model", "lost")]
     return counting if run.sweep else causes or counting
-
-
-def conclusion(run: Run) -> str:
-    """The answer to "is the export right?", or with a baseline "is it worse?"."""
-    counted = [result for result in run.results if run.counts_against(result)]
-    active = {result.level for result in run.results if not result.suppression}
-    match run.status:
-        case 0 if run.baseline and has_errors(run):
-            return "no regression, but it is still wrong."
-        case 0 if run.baseline:
-            return "no regression."
-        case 0 if "warning" in active:
-            return "no error found, but see the warnings."
-        case 0 if any(result.suppression for result in run.results):
-            return "no fault found but the known ones."
-        case 0 if run.mending and run.mending.changes:
-            return "mended, and no fault is left."
-        case 0:
-            return "no fault found."
-        case 1 if all(result.change == "lost" for result in counted):
-            return "coverage was lost."
-        case 1 if any(result.level == "error" for result in counted):
-            is_shipped = any(result.onnx_nodes for result in run.results) or not run.mending
-            what = "file" if run.file and is_shipped else "export"
-            wrong = "some operators export wrongly." if run.sweep else f"the {what} is wrong."
-            return "there are new failures." if run.baseline else wrong
-        case 1:
-            return "there are warnings, and they count."
-        case 2:
-            return f"bad input. {run.input_error}"
-        case 3:
-            return "the check is incomplete, because opcheck itself failed."
-    if run.unfinished:
-        return "the check did not finish."
-    return "too little was checked." if run.coverage else "nothing was checked."
-
-
-def change_counts(run: Run) -> Counter[str]:
-    """Of the fails that are not known ones, and of lost coverage."""
-    fails = (r for r in run.results if r.verdict == "fail" and not r.suppression)
-    counts = Counter(result.change for result in fails if result.change)
-    counts["lost"] = sum(result.change == "lost" for result in run.results)
-    counts["fixed"] = len(run.baseline.fixed) if run.baseline else 0
-    return counts
-
-
-def coverage_sentence(run: Run) -> str:
-    counts = run.node_counts
-    model = run.whole_model
-    if model is None or not model.compared_on:
-        whole = "was not compared"
-    else:
-        outcome = "has warnings" if model.level == "warning" else "fails"
-        whole = f"was compared and {'matches' if model.verdict == 'pass' else outcome}"
-    coverage = percent(counts["pass"] + counts["fail"], counts.total())
-    nodes = "node" if counts.total() == 1 else "nodes"
-    return (
-        f"{counts.total()} {nodes}: {counts['pass']} pass, {counts['bypass']} bypass,"
-        f" {counts['fail']} fail; coverage {coverage}."
-    ) + ("" if run.sweep else f" The whole model {whole}.")
 
 
 def has_errors(run: Run) -> bool:

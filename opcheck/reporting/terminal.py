@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opcheck.reporting import outcomes, summary, tables
+from opcheck.reporting import headlines, outcomes, summary, tables
 from opcheck.reporting.ansi import Line, line, print_lines
 from opcheck.reporting.summary import Group, counted, some
 from opcheck.results import messages
@@ -48,6 +48,9 @@ def _lines(runs: Sequence[Run]) -> Iterator[Line]:
             yield from _precision_lines(run.precision, run)
         yield from _closing_lines(run)
     yield from map(line, tables.side_by_side([run for run in runs if not run.sweep]))
+    if len(runs) > 1:
+        yield _BLANK
+        yield line(f"{headlines.subject(runs)}: {headlines.headline(runs)}.", "bold")
     # Said once, since the runs of a log nearly always share them.
     upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
     for name, (old, new) in dict.fromkeys(upgrades):
@@ -83,8 +86,9 @@ def _closing_lines(run: Run) -> Iterator[Line]:
     colour = {0: "green", 1: "red"}.get(run.status, "yellow")
     if not run.status and summary.has_errors(run):
         colour = "yellow"
-    yield line(f"{run.model} on {run.runtime}: {summary.conclusion(run)}", f"bold {colour}")
-    yield line(summary.coverage_sentence(run))
+    whose = f"{headlines.name_of(run)} on {run.runtime}"
+    yield line(f"{whose}: {headlines.conclusion(run)}", f"bold {colour}")
+    yield line(headlines.coverage_sentence(run))
     for note in summary.notes(run):
         yield line(f"Note: {note}", "yellow")
     if run.sweep:
@@ -96,10 +100,10 @@ def _closing_lines(run: Run) -> Iterator[Line]:
     elif run.file:
         yield line(f"File: {run.file}")
     if run.baseline:
-        counts = summary.change_counts(run)
-        results = ", ".join(f"{counts[change]} {change}" for change in summary.CHANGES)
-        regressions = counted(len(summary.regressions(run)), "regression")
-        yield line(f"Against the baseline: {regressions}. Results: {results}.")
+        counts = headlines.fault_counts(run)
+        faults = ", ".join(f"{counts[change]} {change}" for change in summary.CHANGES)
+        regressions = counted(headlines.regression_count([run]), "regression")
+        yield line(f"Against the baseline: {regressions}. Faults: {faults}.")
 
 
 def _heading(group: Group, label: str, style: str) -> Line:
@@ -163,7 +167,7 @@ def _mended_lines(mending: Mending, root: str) -> Iterator[Line]:
     for attempt in mending.unmended:
         yield line("NOT MENDED", "bold red") + line(f" {attempt.op}", "bold")
         yield from _place_lines([attempt.location] if attempt.location else [], root)
-        yield line(f"  Tried: {'; '.join(attempt.tried) or 'nothing applies'}.")
+        yield line(f"  {outcomes.tried(attempt)}")
         yield _BLANK
 
 

@@ -217,6 +217,8 @@ class Run(Record, frozen=True, kw_only=True):
     """How often each reason for not holding a difference against the file was used."""
     file: str = ""
     """The ONNX file that was compared or written, where the user named one."""
+    made_from: str = ""
+    """After ``fix``: the model's class, or the file that was to be mended."""
     fix_command: str = ""
     """The ``opcheck fix`` command to try, where the run came from a command."""
     precision: PrecisionLoss | None = None

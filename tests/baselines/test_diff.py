@@ -230,7 +230,7 @@ def test_a_compact_baseline_is_small_and_has_no_paths(tmp_path):
     assert str(tmp_path) not in text
     assert re.findall('"uri":"(.*?)"', text) == ["model.py", "net/layer.py"]
     assert len(logs.sarif("small.sarif")["runs"][0]["results"]) == 2
-    assert "2002 nodes: 2000 pass" in command("show", "small.sarif").stdout
+    assert "2,002 nodes: 2,000 pass" in command("show", "small.sarif").stdout
     assert "0 fixed, 2 unchanged" in command("diff", "small.sarif", "full.sarif").stdout
 
 

@@ -154,3 +154,14 @@ def test_a_file_as_the_reference_points_at_no_line_of_the_command():
     assert command("compare", right, wrong, "-o", "log.sarif").returncode == 1
     assert {result.location for result in opcheck.Report.load("log.sarif").results} == {None}
     assert opcheck.compare(right, (), wrong).runs[0].whole_model.location.path == __file__
+
+
+def test_comparing_a_mended_file_keeps_the_log_of_its_fix():
+    right = files.traced(files.Net(), files.IMAGE)
+    wrong = files.edited(right, files.lose_a_slope)
+    assert command("fix", right, "--from", wrong, "-o", "fixed.onnx").returncode == 0
+
+    assert "reports/fixed.fix.sarif" in command("compare", right, "fixed.onnx").stdout
+    [mended] = opcheck.Report.load("reports/fixed.fix.sarif").runs
+    assert mended.mending.changes and mended.made_from == "model.onnx (shipped.onnx)"
+    assert opcheck.Report.load("reports/fixed.sarif").runs[0].mending is None

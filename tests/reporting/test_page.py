@@ -15,9 +15,11 @@ from opcheck.baselines.diff import compared
 from opcheck.batch.jobs.job import Job, failure
 from opcheck.reporting.picture import engine
 from opcheck.results import rules
+from opcheck.results.mending import Attempt, Mending
 from opcheck.results.records import Baseline, Sweep
 from tests import logs
 from tests.drawn import MARKUP, MISMATCH, ONNX, decoder, full_of_markup, mended, quantized
+from tests.support import PROJECT
 
 FAULTY = decoder(failing=["mlp_1_3", "mlp_2_0"])
 PROGRAMS = {
@@ -154,9 +156,12 @@ def test_the_users_text_stays_text(page):
         ([logs.run(logs.fail(suppression="ours"))], "No fault found but the known ones"),
         (
             [logs.run(logs.fail(findings=[logs.finding(probe="edge")]))],
-            "No error found, but there are warnings",
+            "No error found, but see the warnings",
         ),
-        ([logs.run(logs.ok(), errors=("OSError",))], "The check is incomplete"),
+        (
+            [logs.run(logs.ok(), errors=("OSError",))],
+            "The check is incomplete, because opcheck itself failed",
+        ),
         ([logs.run(logs.bypass())], "Nothing was checked"),
         ([], "Nothing was checked"),
         ([FAULTY, replace(decoder(), runtime="openvino")], "The export is wrong on onnxruntime"),
@@ -165,6 +170,7 @@ def test_the_users_text_stays_text(page):
 def test_the_headline_is_the_answer(page, runs, headline):
     visit(page, *runs)
     expect(page.locator("h1")).to_have_text(headline)
+    assert not runs or f": {headline}.".lower() in str(Report(tuple(runs))).lower()
 
 
 def test_a_suite_lists_its_models_and_starts_at_the_wrong_one(page):
@@ -239,7 +245,7 @@ def test_a_night_leads_with_what_regressed_and_calls_no_wrong_model_right(page):
     expect(page.locator("#changes details")).to_contain_text("lost 1 old fault, but is not clean")
     expect(page.locator("#inspector h3")).to_contain_text("attention_1_1")
     visit(page, *night((still,), (still,)))
-    expect(page.locator("h1")).to_have_text("No regression, but 1 model is still wrong")
+    expect(page.locator("h1")).to_have_text("No regression, but it is still wrong")
 
 
 def test_a_night_of_crashes_does_not_look_complete(page):
@@ -333,3 +339,92 @@ def test_it_charts_the_costs_of_layers_and_lists_what_was_mended(page):
     expect(page.locator("#mending")).to_contain_text("Decomposed. That is 2 ONNX nodes more.")
     page.locator("#mending").get_by_role("button", name="mlp_0_1").click()
     expect(page.locator("#inspector")).to_contain_text("MendedDecomposed")
+
+
+def both_say(page, run, text):
+    visit(page, run)
+    expect(page.locator("#answer")).to_contain_text(text)
+    assert text in str(Report((run,)))
+
+
+def stored(name):
+    runs = Report.load(PROJECT / "tests" / "stored" / "structured" / "log.sarif").runs
+    return next(run for run in runs if run.model == name)
+
+
+def test_a_model_that_fails_at_some_sizes_is_not_said_not_to_run(page):
+    whole = logs.model_fail(rule=rules.MODEL_ERROR, probe="shapes")
+    both_say(page, logs.run(logs.ok(), whole), "fails at some sizes")
+    expect(page.locator("main")).not_to_contain_text("does not run")
+    both_say(page, logs.run(logs.ok(), logs.model_fail(rule=rules.MODEL_ERROR)), "does not run")
+
+
+def test_neither_a_lossy_layer_nor_a_model_with_a_failing_node_matches(page):
+    both_say(page, stored("int8"), "is close enough for int8")
+    page.locator("#search").fill("first")
+    page.locator(f"{ROWS} .link").first.click()
+    expect(page.locator(".expanded")).to_contain_text("This layer is lossy")
+    expect(page.locator(".expanded")).to_contain_text("46.5 dB")
+    both_say(page, run := logs.run(logs.fail(), logs.model_ok()), "hides what is wrong")
+    assert "matches" not in page.locator("#answer").inner_text() + str(Report((run,)))
+
+
+def test_a_fix_that_wrote_nothing_is_about_the_model(page):
+    mending = Mending(unmended=(Attempt(op=logs.GELU),))
+    run = logs.run(logs.fail(), model="fixed", file="fixed.onnx", made_from="Net", mending=mending)
+    both_say(page, run, "Net on onnxruntime")
+    expect(page).to_have_title("Net on onnxruntime: Not every fault could be mended - opcheck")
+    expect(page.locator("#mending")).to_contain_text("fixed.onnx was not written")
+    expect(page.locator("#mending")).to_contain_text("has no remedy for this fault")
+
+
+def test_a_night_has_the_same_counts_on_the_page_and_in_the_terminal(page):
+    before = decoder(2, 2, ["attention_0_0", "attention_1_0"])
+    [run] = night((before,), (decoder(2, 2, ["mlp_0_0", "mlp_0_1", "mlp_1_0"]),))
+    both_say(page, run, "1 regression since the baseline")
+    new, lost, fixed, unchanged, _ = page.locator("#changes td").all_inner_texts()
+    assert (new, fixed) == ("1", "1")
+    assert f"{new} new, {lost} lost, {fixed} fixed, {unchanged} unchanged" in str(Report((run,)))
+    known = logs.run(logs.fail(suppression="ours"), logs.fail("sin", "aten.sin"), logs.ok("cos"))
+    both_say(page, known, "1 fail, 1 known")
+
+
+def test_after_mending_a_file_each_button_leads_to_a_node(page):
+    visit(page, run := stored("grafted"))
+    page.locator("#mending .chips button").click()
+    [grafted] = [result.node for result in run.nodes if result.op == "onnx.Relu"]
+    expect(page.locator("#inspector h3")).to_contain_text(grafted)
+    visit(page, logs.run(logs.ok(), logs.model_fail("gone")))
+    expect(page.locator(".chips")).to_have_text("gone")
+    expect(page.locator(".chips button")).to_have_count(0)
+
+
+def test_a_search_without_a_hit_says_so(page):
+    visit(page, FAULTY)
+    page.locator("#find-box").fill("conv")
+    page.locator("#find-box").press("Enter")
+    page.locator("#search").fill("conv")
+    for status in ("#not-found", "#shown"):
+        expect(page.locator(status)).to_have_text("No node has “conv”.")
+
+
+def test_no_table_overflows_on_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    runs = FAULTY, replace(FAULTY, runtime="openvino"), stored("int8")
+    visit(page, *night(runs, runs))
+    page.locator("details").evaluate_all("all => all.forEach((each) => (each.open = true))")
+    spare = "all => all.map((box) => box.scrollWidth - box.clientWidth)"
+    assert set(page.locator(".scrolls, html").evaluate_all(spare)) == {0}
+
+
+def test_the_theme_is_remembered(page):
+    only_chromium(page, "a stock Firefox cannot be told which scheme to prefer")
+    visit(page, decoder(1, 2))
+    page.locator("#theme").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 25)")
+
+
+def test_further_lines_stand_apart_from_the_functions_name(page):
+    visit(page, logs.run(logs.fail(), logs.fail("other", location=logs.at(line=9))))
+    expect(page.locator("#answer")).to_contain_text("in forward and 1 more line")

@@ -17,7 +17,7 @@ from opcheck.api.targets import Target, TracedExport
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
-from opcheck.report import Report
+from opcheck.report import Report, with_fields
 from opcheck.results.mending import Mending
 from opcheck.runtimes import registry
 from opcheck.support.clashes import require_apart
@@ -43,7 +43,8 @@ def fix_target(
     target = prepared(target.with_settings(f=f))
     with install.scratch_beside(destination) as scratch:
         report, file = mended(target, options, scratch / destination.name)
-        return delivered(require_good_input(report), file, Path(f), options, own)
+        report = with_fields(require_good_input(report), made_from=target.description)
+        return delivered(report, file, Path(f), options, own)
 
 
 def mend_export(

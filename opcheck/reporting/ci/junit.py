@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from msgspec.structs import replace
 
-from opcheck.reporting import summary, terminal
+from opcheck.reporting import headlines, terminal
 from opcheck.results.identity import operator_of
 from opcheck.results.records import Result, Run
 
@@ -31,7 +31,7 @@ def _case(group: str, run: Run, *, may_skip: bool = False) -> ElementTree.Elemen
     if status := run.status:
         skipped = may_skip and status == 4 and not run.unfinished
         tag = "failure" if status == 1 else "skipped" if skipped else "error"
-        problem = ElementTree.SubElement(case, tag, message=summary.conclusion(run))
+        problem = ElementTree.SubElement(case, tag, message=headlines.conclusion(run))
         problem.text = terminal.plain_summary([run])
     return case
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from opcheck.reporting import summary, terminal
+from opcheck.reporting import headlines, summary, terminal
 from opcheck.reporting.ansi import printable
 from opcheck.results.records import Run
 from opcheck.results.statuses import STATUSES
@@ -15,7 +15,7 @@ _MOST_DETAIL_CHARACTERS = 200_000
 def encode(runs: Sequence[Run]) -> bytes:
     title = f"{sum(_status(run) == 'ok' for run in runs)} of {len(runs)} ok"
     if any(run.baseline for run in runs):
-        count = sum(len(summary.regressions(run)) for run in runs)
+        count = headlines.regression_count(runs)
         title += f", {summary.counted(count, 'regression')}"
     lines = [f"## opcheck: {title}", "", *_table(runs)]
     notable = sorted(filter(_has_news, runs), key=lambda run: run.status != 1)
@@ -31,19 +31,18 @@ def encode(runs: Sequence[Run]) -> bytes:
 
 def _table(runs: Sequence[Run]) -> Iterator[str]:
     changes = summary.CHANGES if any(run.baseline for run in runs) else ()
-    verdicts = ("pass", "bypass", "fail")
-    header = ["model", "runtime", "result", *verdicts, "known", "whole model", *changes]
+    marks = ("pass", "bypass", "fail", "warning", "known")
+    header = ["model", "runtime", "result", *marks, "whole model", *changes]
     yield _row([title.capitalize() for title in header])
     yield _row(["---"] * len(header))
     for run in runs:
-        counts, changed = run.node_counts, summary.change_counts(run)
+        counts, changed = headlines.node_counts([run]), headlines.fault_counts(run)
         yield _row(
             [
                 *(_code(name).replace("|", "\\|") for name in (run.model, run.runtime)),
                 _status(run),
-                *(counts[verdict] for verdict in ("pass", "bypass", "fail")),
-                sum(bool(result.suppression) for result in run.results),
-                run.whole_model.verdict if run.whole_model and not run.sweep else "-",
+                *(counts.get(mark, 0) for mark in marks),
+                "-" if run.sweep else headlines.whole_model(run),
                 *(changed[change] for change in changes),
             ]
         )
@@ -59,7 +58,7 @@ def _has_news(run: Run) -> bool:
     if run.status or run.stale_entries or run.mending or run.precision or summary.notes(run):
         return True
     if run.baseline:
-        return bool(run.baseline.versions or set(+summary.change_counts(run)) - {"unchanged"})
+        return bool(run.baseline.versions or set(+headlines.fault_counts(run)) - {"unchanged", ""})
     return any(result.verdict == "fail" for result in run.results)
 
 

@@ -7,17 +7,16 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.reporting import summary
+from opcheck.reporting import headlines, summary
 from opcheck.reporting.summary import MARKS, Group, mark_of
 from opcheck.results import messages
 from opcheck.results.records import Finding, Result, Run
-from opcheck.results.rules import RULES, Rule
 
 _MOST_BYTES_OF_DOWNLOADS = 8_000_000
 
 
 @dataclass(frozen=True)
-class Reproduction:
+class ShownReproduction:
     """The files of a finding's folder, as far as the page holds them."""
 
     folder: str
@@ -40,7 +39,7 @@ class Card:
     run_number: int
     run: Run
     group: Group
-    reproduction: Reproduction | None
+    reproduction: ShownReproduction | None
 
     @property
     def result(self) -> Result:
@@ -59,8 +58,8 @@ class Card:
         return self.run.counts_against(self.result)
 
     @property
-    def rule(self) -> Rule | None:
-        return RULES.get((self.finding or self.result).rule_id)
+    def kind(self) -> str:
+        return headlines.title_of(self.result, (self.finding or self.result).rule_id)
 
     @property
     def title(self) -> str:
@@ -115,13 +114,13 @@ def _rank(run: Run, group: Group) -> tuple[bool, bool, int]:
     return not run.counts_against(shown), shown.change == "unchanged", MARKS.index(mark_of(shown))
 
 
-def _reproduction(folder: str, files: Mapping[str, bytes], room: int) -> Reproduction:
+def _reproduction(folder: str, files: Mapping[str, bytes], room: int) -> ShownReproduction:
     script = files.get("repro.py", b"").decode(errors="replace")
     needs = sorted(name for name in files if name != "repro.py" and name in script)
     if not script or sum(map(len, files.values())) > room // 4:
-        return Reproduction(folder, script, needs, "")
+        return ShownReproduction(folder, script, needs, "")
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for name, content in sorted(files.items()):
             archive.writestr(zipfile.ZipInfo(f"{folder}/{name}"), content, zipfile.ZIP_DEFLATED)
-    return Reproduction(folder, script, needs, base64.b64encode(packed.getvalue()).decode())
+    return ShownReproduction(folder, script, needs, base64.b64encode(packed.getvalue()).decode())

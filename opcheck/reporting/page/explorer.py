@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opcheck.reporting import summary
+from opcheck.reporting import outcomes, summary
 from opcheck.reporting.page.cards import Card
 from opcheck.reporting.page.views import Views
 from opcheck.reporting.picture.engine import LayoutError
@@ -94,7 +94,7 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
         "comparedOn": ", ".join(result.compared_on),
         "onnxOps": ", ".join(result.onnx_ops),
         "why": result.stage or result.reason or "mended" * bool(result.mended),
-        "message": _story(result),
+        "message": _story(result, run),
         "change": result.change,
         "known": result.suppression,
         "onnxNodes": ", ".join(result.onnx_nodes),
@@ -104,10 +104,11 @@ def _from_result(result: Result | None, run: Run) -> dict[str, str]:
     return {key: text for key, text in fields.items() if text}
 
 
-def _story(result: Result) -> str:
-    """A pass's message says nothing that the other fields do not."""
+def _story(result: Result, run: Run) -> str:
+    if result.verdict == "pass":
+        return outcomes.why_it_passes(result, run)
     if not result.findings:
-        return "" if result.verdict == "pass" else messages.why_bypassed(result)
+        return messages.why_bypassed(result)
     numbers = messages.describe_mismatch(result.mismatch) if result.mismatch else ""
     return f"It {messages.headline(result.findings[0])}\n{numbers}"
 

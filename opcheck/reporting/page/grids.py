@@ -19,7 +19,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Grid:
+class OpGrid:
     """The marks of each op in each column."""
 
     title: str
@@ -29,7 +29,7 @@ class Grid:
     passing: dict[str, list[Counts]]
 
 
-def sweep_grid(runs: Sequence[Run]) -> Grid | None:
+def sweep_grid(runs: Sequence[Run]) -> OpGrid | None:
     sweeps = {index: run.sweep for index, run in enumerate(runs) if run.sweep}
     several_runtimes = len({runs[index].runtime for index in sweeps}) > 1
     columns = []
@@ -42,7 +42,7 @@ def sweep_grid(runs: Sequence[Run]) -> Grid | None:
     return _grid("Ops by dtype", runs, columns) if columns else None
 
 
-def runtime_grids(runs: Sequence[Run]) -> list[Grid]:
+def runtime_grids(runs: Sequence[Run]) -> list[OpGrid]:
     by_model: dict[str, list[Column]] = {}
     for index, run in enumerate(runs):
         if not run.sweep and run.nodes:
@@ -54,7 +54,7 @@ def runtime_grids(runs: Sequence[Run]) -> list[Grid]:
     ]
 
 
-def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> Grid:
+def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> OpGrid:
     found: dict[str, list[list[str]]] = {}
     for position, column in enumerate(columns):
         for result in runs[column.run].nodes:
@@ -64,7 +64,7 @@ def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> Grid:
     rows = {op: list(map(summary.tally, cells)) for op, cells in found.items()}
     ranks = {op: min(summary.MARKS.index(m) for cell in rows[op] for m in cell) for op in rows}
     ordered = sorted(rows, key=lambda op: (ranks[op], op))
-    return Grid(
+    return OpGrid(
         title,
         columns,
         troubled={op: rows[op] for op in ordered if summary.MARKS[ranks[op]] != "pass"},

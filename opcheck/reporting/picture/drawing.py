@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from opcheck.reporting import summary
+from opcheck.reporting.headlines import conclusion, coverage_sentence
 from opcheck.reporting.picture import dot, engine, labels
 from opcheck.reporting.picture.outline import Outline, is_stored, title_of
 from opcheck.reporting.picture.scene import Pointer, Scene
 from opcheck.reporting.picture.selection import Selection
-from opcheck.reporting.summary import conclusion, coverage_sentence
 from opcheck.results.records import GraphNode, Run
 from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable, write_atomically

@@ -52,8 +52,7 @@ function nodeDetails(node, choose) {
     ["Reads", neighbours(node.sources)],
     ["Read by", neighbours(node.users)],
   ].filter(([, value]) => value);
-  const story = node.mark === "pass" ? "On its own, this node matches PyTorch." : node.message;
-  const sentences = story.split("\n").filter(Boolean);
+  const sentences = node.message.split("\n").filter(Boolean);
   const suspicion = node.run.isMismatch ? "values part" : "failure points";
   return html(
     "div",

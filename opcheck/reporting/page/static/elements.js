@@ -22,6 +22,8 @@ const button = (text, click, attributes = {}) =>
 
 const badge = (mark) => html("span", { class: `badge ${mark}` }, mark);
 
+const noHit = (text) => (text.trim() ? `No node has “${text.trim()}”.` : "No node is of this kind.");
+
 function reveal(element) {
   if (element.tagName === "DETAILS") element.open = true;
   element.scrollIntoView({ block: "start" });

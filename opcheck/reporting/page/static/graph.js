@@ -34,6 +34,7 @@ class Graph {
     byId("find-box").addEventListener("keydown", (event) => {
       if (event.key === "Enter") this.#find(event.target.value);
     });
+    byId("find-box").oninput = () => (byId("not-found").textContent = "");
     byId("canvas").addEventListener("keydown", (event) => this.#key(event));
     const [worst] = drawable.flatMap((run) => this.#troubled(run)).sort(newsFirst);
     this.#start(worst?.run ?? drawable[0]);
@@ -71,7 +72,9 @@ class Graph {
   #find(text) {
     const has = (node) => [node.name, node.op, node.module].join(" ").toLowerCase().includes(text.toLowerCase());
     const named = this.run.nodes.filter((node) => node.name === text);
-    this.#chooseNext(named.length ? named : this.run.nodes.filter((node) => node.view && has(node)));
+    const found = named.length ? named : this.run.nodes.filter((node) => node.view && has(node));
+    byId("not-found").textContent = found.length ? "" : noHit(text);
+    this.#chooseNext(found);
   }
 
   // The graph is one stop for Tab. Inside it, the arrow keys go to the nearest box that way.

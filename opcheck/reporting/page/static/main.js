@@ -66,8 +66,18 @@ document.addEventListener("click", (event) => {
   }
 });
 
+// A notebook's frame has no storage, and there the choice lasts as long as the page.
+function withStorage(use) {
+  try {
+    use(localStorage);
+  } catch {}
+}
+
+const rootStyle = document.documentElement.style;
+withStorage((storage) => (rootStyle.colorScheme = storage.getItem("opcheck-theme") ?? ""));
+
 byId("theme").onclick = () => {
-  const style = document.documentElement.style;
   const preferred = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  style.colorScheme = (style.colorScheme || preferred) === "dark" ? "light" : "dark";
+  rootStyle.colorScheme = (rootStyle.colorScheme || preferred) === "dark" ? "light" : "dark";
+  withStorage((storage) => storage.setItem("opcheck-theme", rootStyle.colorScheme));
 };

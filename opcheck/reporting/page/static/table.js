@@ -102,7 +102,7 @@ class NodeTable {
     const shown = this.matching.slice(0, this.#limit);
     document.querySelector("#node-table tbody").replaceChildren(...shown.map((node) => this.#row(node)));
     const [count, all] = [shown.length, this.matching.length].map((n) => n.toLocaleString("en"));
-    byId("shown").textContent = shown.length ? `Showing ${count} of ${all}.` : "No node matches.";
+    byId("shown").textContent = shown.length ? `Showing ${count} of ${all}.` : noHit(byId("search").value);
     byId("more").hidden = shown.length === this.matching.length;
   }
 
@@ -117,7 +117,7 @@ class NodeTable {
     const name = button(node.name, toggle, { class: "link", "aria-expanded": false });
     const verdict = [badge(node.mark), node.suspect && badge("suspect")];
     const cells = [verdict, name, ...this.columns.slice(2).map((column) => brief(column.text(node)))];
-    const row = html("tr", {}, cells.map((cell, at) => html("td", { class: `of-${this.columns[at].title}` }, cell)));
+    const row = html("tr", {}, this.columns.map(({ title }, at) => html("td", { class: `of-${title}`, "data-title": title }, cells[at])));
     return row;
   }
 
