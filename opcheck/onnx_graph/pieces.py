@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.onnx_graph import op_kinds, storage
+from opcheck.onnx_graph import formats, op_kinds, storage
 from opcheck.onnx_graph.building import Builder, Rename, unchanged
 from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
@@ -62,12 +63,14 @@ class PieceRunner:
     def save(self, model: ir.Model) -> Path:
         """Under a new name, since the worker keeps the session of a path."""
         path = self.worker.folder / f"piece_{next(_file_numbers)}.onnx"
-        storage.save(model, path, external=True)
+        wanted = replace(formats.Format.of(model), external_data=True)
+        storage.save(model, path, formats.nearest(wanted, self.worker).external_data)
         return path
 
     def _run_model(
         self, model: ir.Model, feeds: Mapping[str, Array], optimization: Optimization
     ) -> list[Array]:
+        model = formats.as_piece(model, self.worker)
         if storage.weight_bytes(model) < _MOST_BYTES_SENT_WHOLE:
             return self._ask(storage.serialized(model), feeds, optimization)
         # The worker would keep hundreds of models that were sent whole.

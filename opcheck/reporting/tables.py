@@ -3,27 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opcheck.reporting.summary import in_words, mark_of, overloads_reached, percent, tally
-from opcheck.results.records import Result, Run
+from opcheck.reporting.grids import runtime_grids
+from opcheck.reporting.summary import in_words, overloads_reached, percent
+from opcheck.results.records import Run
 
 _MOST_ROWS_WITH_PASSES = 40
 
 
 def side_by_side(runs: Sequence[Run]) -> Iterator[str]:
-    """For each model that has several runs: the ops that do not pass everywhere."""
-    by_model: dict[str, list[Run]] = {}
-    for run in runs:
-        by_model.setdefault(run.model, []).append(run)
-    for model, group in by_model.items():
-        if len(group) < 2:
-            continue
-        ops = dict.fromkeys(r.op for run in group for r in run.nodes if r.verdict != "pass")
-        rows = [[model, *(run.runtime for run in group)]]
-        for op in ops:
-            rows.append([str(op), *(_cell([r for r in run.nodes if r.op == op]) for run in group)])
-        rows.append(["all nodes", *(_cell(run.nodes) for run in group)])
-        wholes = [[run.whole_model] if run.whole_model else [] for run in group]
-        rows.append(["whole model", *(_cell(whole).removeprefix("1 ") for whole in wholes)])
+    """For each model that has several runs: the ops that do not pass, and where it is safe."""
+    for grid in runtime_grids(runs):
+        rows = [[runs[grid.columns[0].run].model, *(column.title for column in grid.columns)]]
+        rows += [[op, *(in_words(c) or "-" for c in cells)] for op, cells in grid.troubled.items()]
+        rows += [[title, *cells] for title, cells in grid.closing.items()]
         yield ""
         yield from aligned(rows)
 
@@ -32,10 +24,6 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "   ".join(map(str.ljust, row, widths)).rstrip()
-
-
-def _cell(results: Sequence[Result]) -> str:
-    return in_words(tally(map(mark_of, results))) or "-"
 
 
 def sweep_table(runs: Sequence[Run]) -> Iterator[str]:

@@ -227,6 +227,14 @@ TOO_NOISY = _rule(
     "The float16 or quantized file loses too much",
     "Keep the costliest layers in a wider type, or run opcheck fix. --min-snr sets the limit.",
 )
+UNREADABLE = _rule(
+    2030,
+    "unreadable-format",
+    "error",
+    "The runtime does not read the file's format",
+    "The file's IR version or opset is too new for this runtime, or its weights must be inside it."
+    " The rest was checked in a format that it reads. Run opcheck fix with this runtime.",
+)
 
 RANDOM = _rule(
     3001,

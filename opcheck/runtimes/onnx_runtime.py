@@ -118,7 +118,7 @@ class OnnxRuntime:
         is_node = isinstance(model, bytes) and optimization == "none"
         providers = self._providers.listed(exact=is_node)
         session, ran_on = None, ""
-        if is_node and not self._providers.prefers_cpu:
+        if optimization == "none" and not self._providers.prefers_cpu:
             session = self._without_cpu(model, providers)
             ran_on = "" if session else "CPU"
         try:

@@ -17,6 +17,7 @@ from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
 from opcheck.models.candidates import as_difference
 from opcheck.models.route import Lowering
+from opcheck.onnx_graph import formats
 from opcheck.results import rules
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
@@ -33,6 +34,7 @@ class NodeRunner:
         """By signature: where a call ran, if not on the device that was asked for."""
         self._lower = lowering.lower
         self._lowered: dict[str, Lowered | PackedCall | Differs] = {}
+        self._fitted: dict[bytes, bytes] = {}
         self._hung: dict[str, Differs] = {}
 
     def lowered(self, call: Call) -> Lowered | PackedCall | Differs:
@@ -81,9 +83,16 @@ class NodeRunner:
     ) -> list[torch.Tensor]:
         """The outputs, valid until the worker's next run."""
         outputs = self.worker.run(
-            lowered.runnable,
+            lowered.runnable if runtime else self._readable(lowered),
             lowered.feeds(values),
             timeout=timeout or self.options.timeout,
             runtime=runtime,
         )
         return list(map(tensors.from_array, outputs))
+
+    def _readable(self, lowered: Lowered | PackedCall) -> bytes:
+        if not isinstance(lowered, Lowered):
+            return lowered.runnable
+        if lowered.runnable not in self._fitted:
+            self._fitted[lowered.runnable] = formats.as_bytes(lowered.runnable, self.worker)
+        return self._fitted[lowered.runnable]

@@ -8,9 +8,9 @@ from importlib import resources
 
 import jinja2
 
-from opcheck.reporting import headlines, outcomes, summary
+from opcheck.reporting import grids, headlines, outcomes, summary
 from opcheck.reporting.ansi import encodable
-from opcheck.reporting.page import answer, cards, evidence, explorer, grids
+from opcheck.reporting.page import answer, cards, evidence, explorer
 from opcheck.reporting.picture.labels import file_and_line
 from opcheck.results import messages
 from opcheck.results.records import Run

@@ -1,9 +1,10 @@
 """Ops against runs: a sweep's dtypes, or one model's runtimes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from opcheck.reporting import summary
+from opcheck.results import rules
 from opcheck.results.records import Run
 
 Counts = dict[str, int]
@@ -27,6 +28,8 @@ class OpGrid:
     troubled: dict[str, list[Counts]]
     """By op, the gravest first."""
     passing: dict[str, list[Counts]]
+    closing: dict[str, list[str]] = field(default_factory=dict)
+    """Rows of words about each run as a whole."""
 
 
 def sweep_grid(runs: Sequence[Run]) -> OpGrid | None:
@@ -45,13 +48,44 @@ def sweep_grid(runs: Sequence[Run]) -> OpGrid | None:
 def runtime_grids(runs: Sequence[Run]) -> list[OpGrid]:
     by_model: dict[str, list[Column]] = {}
     for index, run in enumerate(runs):
-        if not run.sweep and run.nodes:
+        if not run.sweep:
             by_model.setdefault(run.model, []).append(Column(index, run.runtime, ""))
     return [
-        _grid(f"{model} by runtime", runs, columns)
+        replace(
+            _grid(f"{model} by runtime", runs, columns),
+            closing=_closing([runs[column.run] for column in columns]),
+        )
         for model, columns in by_model.items()
         if len(columns) > 1
     ]
+
+
+def _closing(runs: Sequence[Run]) -> dict[str, list[str]]:
+    wholes = [run.whole_model for run in runs]
+    refused = [
+        [f.symptom for f in whole.findings if f.rule_id == rules.UNREADABLE.id] if whole else []
+        for whole in wholes
+    ]
+    formats = {
+        symptom.removeprefix("has "): ["refused" if symptom in own else "-" for own in refused]
+        for each in refused
+        for symptom in each
+    }
+    nodes = (summary.tally(map(summary.mark_of, run.nodes)) for run in runs)
+    return formats | {
+        "all nodes": [summary.in_words(counts) or "-" for counts in nodes],
+        "whole model": [summary.mark_of(whole) if whole else "-" for whole in wholes],
+        "safe to ship": list(map(_safety, runs)),
+    }
+
+
+def _safety(run: Run) -> str:
+    """A known failure or a baseline changes the exit status, but not what the file does."""
+    errors = (r for r in run.results if r.verdict == "fail" and r.level == "error")
+    if run.status == 1 or any(errors):
+        return "no"
+    is_compared = run.whole_model and run.whole_model.verdict != "bypass"
+    return "yes" if is_compared and not run.status else "unknown"
 
 
 def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> OpGrid:
