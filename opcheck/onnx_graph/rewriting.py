@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -49,7 +50,8 @@ def schema_of(node: ir.Node, opset: int) -> defs.OpSchema | None:
 
 def definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
     """The standard's own definition of the op by others, if it has one."""
-    if not (schema := schema_of(node, opset)):
+    schema: Any = schema_of(node, opset)
+    if not schema:
         return None
     # Some bodies are given only for an opset after the op's own.
     plain, typed = schema.function_opset_versions, schema.context_dependent_function_opset_versions
@@ -89,7 +91,7 @@ def lower_opset(model: ir.Model, opset: int, *, by_definition: bool = True) -> N
         settled.update(set(model.graph.all_nodes()) - before)
         defined = {}
         for node in (node for node in changed if node not in older):
-            if not (body := by_definition and definition(node, own)):
+            if not (body := definition(node, own) if by_definition else None):
                 raise NoOlderForm(f"{node.op_type} cannot be written like this in opset {opset}")
             defined[node] = body
         expand(model, defined)
