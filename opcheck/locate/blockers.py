@@ -128,6 +128,10 @@ def from_obstacle(obstacle: Obstacle) -> Blocker:
     return Blocker(*texts, lines, obstacle.error if is_torchs else None, stack=obstacle.stack)
 
 
+def from_export(stage: str, error: BaseException) -> Blocker:
+    return from_error(error) if stage == "capture" else from_decomposition(error)
+
+
 def from_error(error: BaseException) -> Blocker:
     stack = source.stack_of_error(error)
     return Blocker(*_texts_for(error), lines_of(stack), error, stack=stack)

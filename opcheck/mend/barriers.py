@@ -40,14 +40,6 @@ def insert(model: ir.Model, places: Collection[Place]) -> None:
             reader.replace_input_with(index, copy)
 
 
-def op_of(place: Place) -> str:
-    return place[0]
-
-
-def stack_of(place: Place) -> str:
-    return place[1]
-
-
 def _inner_values(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value]]:
     for node in model.graph.all_nodes():
         for value in node.outputs if node.op_type != "Constant" else ():

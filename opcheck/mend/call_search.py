@@ -11,7 +11,6 @@ import onnx_ir as ir
 import torch
 
 from opcheck.checks.nodes.runner import NodeRunner
-from opcheck.config.options import Options
 from opcheck.exporter import compat, fragments, tracing
 from opcheck.exporter.lowering import Lowered
 from opcheck.exporter.steps import Exporter
@@ -20,16 +19,16 @@ from opcheck.fx.call import Call
 from opcheck.isolation.forking import isolated
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs
-from opcheck.mend import snippets, trials
-from opcheck.mend.clock import Clock, OutOfTime
+from opcheck.mend import snippets, refutation
 from opcheck.mend.means import TIERS
 from opcheck.mend.means.proposal import Fault, Proposal
 from opcheck.mend.plan import CallCure, Plan, PlannedExporter
-from opcheck.mend.trials import FailingNode
+from opcheck.mend.tools import OutOfTime, Tools
+from opcheck.mend.refutation import FailingNode
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.protocol import RuntimeFailure
-from opcheck.runtimes.worker.client import Worker
 from opcheck.support import debug
+from opcheck.support.errors import root_cause
 
 _STOCK = "given the exporter's own translation in place of yours"
 _TORCHSCRIPT = "given the TorchScript exporter's translation"
@@ -41,20 +40,19 @@ _MOST_REFUTATIONS = 3
 
 
 @dataclass(frozen=True)
-class Workshop:
-    """What every search for one export works with."""
+class CallRunners:
+    """Runs single calls of one export, under other translations."""
 
     plain: Exporter
-    worker: Worker
-    options: Options
-    clock: Clock
+    tools: Tools
     worked: dict[str, str] = field(default_factory=dict)
     """By op: the last cure, which is tried first on the op's other calls."""
 
     def runner(self, cures: Sequence[CallCure] = (), *, edge: bool = False) -> NodeRunner:
         exporter = PlannedExporter(self.plain, Plan(cures=dict(enumerate(cures))))  # type: ignore[arg-type]
         probes = ("example", "materialized", "shapes", *["edge"] * edge)
-        return NodeRunner(OnnxLowering(exporter), self.worker, replace(self.options, probes=probes))
+        options = replace(self.tools.options, probes=probes)
+        return NodeRunner(OnnxLowering(exporter), self.tools.worker, options)
 
 
 @dataclass(eq=False)
@@ -72,29 +70,26 @@ class _Candidate:
 
 
 class CallSearch:
-    """Goes through the means for one node. ``tried`` says afterwards what applied to it."""
+    """Goes through the means for one node. ``refused`` says afterwards why each one failed."""
 
-    def __init__(self, node: FailingNode, workshop: Workshop, depth: int = _DEPTH) -> None:
+    def __init__(self, node: FailingNode, runners: CallRunners, depth: int = _DEPTH) -> None:
         self._node = node
         self._call = node.site.call
-        self._workshop = workshop
+        self._runners = runners
         self._depth = depth
-        self._present = workshop.runner()
+        self._present = runners.runner()
         self._candidates: dict[str, _Candidate | None] = {}
         self._with_edges = False
-
-    @property
-    def tried(self) -> tuple[str, ...]:
-        return tuple(self._candidates)
+        self.refused: dict[str, str] = {}
 
     def run(self) -> CallCure | None:
         """A cure that fails on edge values is still better than none."""
         node = self._node
-        wants_edges = self._depth == _DEPTH and "edge" in self._workshop.options.probes
+        wants_edges = self._depth == _DEPTH and "edge" in self._runners.tools.options.probes
         for self._with_edges in [True] * wants_edges + [False] * (not node.only_on_edges):
             for tier in range(-1, len(TIERS)):
                 proposed = list(self._proposed(tier))
-                usual = [c for c in proposed if c.done == self._workshop.worked.get(self._call.op)]
+                usual = [c for c in proposed if c.done == self._runners.worked.get(self._call.op)]
                 others = [candidate for candidate in proposed if candidate not in usual]
                 if cure := self._smallest(usual) or self._smallest(others):
                     return cure
@@ -107,17 +102,17 @@ class CallSearch:
         passing.sort(key=lambda pair: (self._edge_failures(pair[1]), pair[1].added_nodes))
         for candidate, cure in passing:
             if confirmed := self._confirmed(candidate, cure):
-                self._workshop.worked[self._call.op] = candidate.done
+                self._runners.worked[self._call.op] = candidate.done
                 return confirmed
         return None
 
     def _edge_failures(self, cure: CallCure) -> int:
-        runner = self._workshop.runner([cure])
+        runner = self._runners.runner([cure])
         edges = [each.case for each in self._node.evidence if each.is_edge and not self._with_edges]
         return sum(isinstance(runner.attempt(case), Differs) for case in edges)
 
     def _proposed(self, tier: int) -> Iterator[_Candidate]:
-        call, plain = self._call, self._workshop.plain
+        call, plain = self._call, self._runners.plain
         if tier < 0:
             stock = fragments.translation_in(fragments.without_custom(plain.registry))
             offered = [_Candidate(_STOCK, lambda: stock)] * (call.target in plain.translations)
@@ -154,23 +149,24 @@ class CallSearch:
 
     def _cure(self, candidate: _Candidate) -> CallCure | None:
         """The candidate as a translation, if that is right on all that has failed so far."""
-        call, workshop = self._call, self._workshop
-        workshop.clock.step(f"Mending {call.op}")
-        with _failing_quietly(f"trying {call.op} {candidate.done}"):
+        call, runners = self._call, self._runners
+        runners.tools.step(f"Mending {call.op}")
+        with self._refusing_errors(candidate.done):
             if candidate.function and not self._is_right_in_pytorch(candidate.function):
-                debug.note(f"{call.op} {candidate.done}: wrong in PyTorch")
+                self.refused[candidate.done] = "it is not the same in PyTorch"
                 return None
             translation = self._translation(candidate, call, self._node.example.values)
             cure = CallCure(self._described(candidate), {call.signature: translation})
-            runner = workshop.runner([cure])
+            runner = runners.runner([cure])
             for case in self._cases():
                 if isinstance(outcome := runner.attempt(case), Differs):
-                    debug.note(f"{call.op} {cure.done}: {outcome.symptom} {outcome.quoted_error}")
+                    self.refused[candidate.done] = f"it {outcome.symptom}"
                     return None
             lowered, before = runner.lowered(call), self._present.lowered(call)
             if self._reaches_opset(lowered) or not self._reaches_opset(before):
                 added = _node_count(lowered) - _node_count(before)
                 return replace(cure, added_nodes=added, snippet=self._snippet(candidate))
+            self.refused[candidate.done] = "it needs a later opset"
         return None
 
     def _is_right_in_pytorch(self, function: Callable[..., Any]) -> bool:
@@ -181,7 +177,7 @@ class CallSearch:
             return not isinstance(outcome, Differs)
 
         # PyTorch can die on arguments that nobody chose.
-        options = self._workshop.options
+        options = self._runners.tools.options
         limits = options.timeout, options.memory_limit_gb
         return isolated(lambda: all(map(is_right, self._cases())), *limits)
 
@@ -194,23 +190,23 @@ class CallSearch:
         if candidate.traced is None:
             # Should tracing raise, it would do so again.
             self._candidates[candidate.done] = None
-            registry = self._workshop.plain.registry
+            registry = self._runners.plain.registry
             if candidate.decomposes:
                 registry = fragments.without_op(registry, call.target)
             candidate.traced = tracing.trace(call, candidate.function, values, registry)
             self._candidates[candidate.done] = candidate
-        inner = self._workshop.runner(list(candidate.inner.values()))
+        inner = self._runners.runner(list(candidate.inner.values()))
         return candidate.traced.fragment(inner.exporter.registry)
 
     def _confirmed(self, candidate: _Candidate, cure: CallCure) -> CallCure | None:
         """On fresh inputs. Those that refute it are evidence against the next candidate."""
         guards = candidate.traced.guards if candidate.traced else ()
-        with _failing_quietly(f"confirming {self._call.op} {cure.done}"):
-            runner = self._workshop.runner([cure], edge=self._with_edges)
-            found = trials.refutation(self._node, runner, guards)
+        with self._refusing_errors(candidate.done):
+            runner = self._runners.runner([cure], edge=self._with_edges)
+            found = refutation.counterexample(self._node, runner, guards)
             if found is None:
                 return cure
-            debug.note(f"{self._call.op} {cure.done}: fails on fresh inputs")
+            self.refused[candidate.done] = "it is wrong on other values or sizes"
             if found.case.call.signature == self._call.signature:
                 self._node.evidence.append(found)
             elif len(cure.translations) == 1:
@@ -222,7 +218,7 @@ class CallSearch:
     def _for_twin(self, candidate: _Candidate, case: NodeCase) -> fragments.Translation:
         """Half precision hides faults, so the check runs the same means in float32 too."""
         twin = FailingNode(**{**vars(self._node), "example": case, "evidence": []})
-        search = CallSearch(twin, self._workshop, self._depth)
+        search = CallSearch(twin, self._runners, self._depth)
         search._call = case.call
         tiers = range(-1, len(TIERS))
         same = next(c for tier in tiers for c in search._proposed(tier) if c.done == candidate.done)
@@ -246,15 +242,15 @@ class CallSearch:
         assert candidate.traced is not None
         for _ in range(_MOST_REFUTATIONS):
             inputs = [tracing.as_inputs(self._call, case.values) for case in self._cases()]
-            runner = self._workshop.runner(list(candidate.inner.values()))
+            runner = self._runners.runner(list(candidate.inner.values()))
             pieces = {}
             with _failing_quietly(f"looking into {self._call.op} {candidate.done}"):
-                found = trials.failing_nodes(candidate.traced.program, runner, inputs)
+                found = refutation.failing_nodes(candidate.traced.program, runner, inputs)
                 pieces = {piece.site.call.signature: piece for piece in found}
             if not pieces or self._call.signature in pieces:
                 return None
             for signature, piece in pieces.items():
-                if not (inner := CallSearch(piece, self._workshop, self._depth - 1).run()):
+                if not (inner := CallSearch(piece, self._runners, self._depth - 1).run()):
                     return None
                 candidate.inner[signature] = inner
             if not (cure := self._cure(candidate)):
@@ -279,10 +275,19 @@ class CallSearch:
         written = traced.program.exported if candidate.decomposes else traced.captured
         return snippets.stand_in(self._call, written)
 
+    @contextlib.contextmanager
+    def _refusing_errors(self, means: str) -> Iterator[None]:
+        with _failing_quietly(f"trying {self._call.op} {means}"):
+            try:
+                yield
+            except Exception as error:
+                self.refused[means] = f"it raises {root_cause(error)}"
+                raise
+
     def _reaches_opset(self, lowered: Any) -> bool:
         imports = lowered.declared.opset_import if isinstance(lowered, Lowered) else ()
         return all(
-            each.version == self._workshop.plain.opset for each in imports if not each.domain
+            each.version == self._runners.plain.opset for each in imports if not each.domain
         )
 
 

@@ -1,20 +1,21 @@
 """A plan in the user's terms: what was changed, where, and at what cost."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from opcheck.exporter import kept_calls, optimizer_rules
+from opcheck.exporter import kept_calls
 from opcheck.fx import source
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.mend import barriers, captures, folding, graph_search
+from opcheck.mend import folding
 from opcheck.mend.plan import Plan
 from opcheck.results.base import Location
 from opcheck.results.mending import Change
 from opcheck.results.records import Result
 
 WHOLE_MODEL = "the whole model"
+KEPT = "translated as it is, without decomposition or type promotion"
 
 
 def node_changes(plan: Plan, program: Program, origins: Mapping[str | None, Site]) -> list[Change]:
@@ -34,32 +35,34 @@ def node_changes(plan: Plan, program: Program, origins: Mapping[str | None, Site
     return list(changes.values())
 
 
-def model_changes(before: Plan, after: Plan, place: Location | None, added: int) -> list[Change]:
-    """Of a step that mended the whole model, and made its file so many nodes longer."""
-    changes = [
-        Change(op=WHOLE_MODEL, done=sentence_case(done), location=place, snippet=snippet)
-        for done, snippet in _differences(before, after)
-    ]
-    return [replace(change, added_nodes=added) for change in changes[:1]] + changes[1:]
+def placed(
+    changes: Sequence[Change], earlier: Sequence[Change], line: Location | None, added: int
+) -> tuple[Change, ...]:
+    """A step's new changes get the line of its failure, and share the nodes that it added."""
+    new = [change for change in changes if change not in earlier]
+    share, rest = divmod(added, len(new) or 1)
+    return (
+        *(change for change in changes if change in earlier),
+        *(
+            replace(change, location=change.location or line, added_nodes=share + (number < rest))
+            for number, change in enumerate(new)
+        ),
+    )
 
 
-def marked(result: Result, changes: Sequence[Change]) -> Result:
+def marked(result: Result, changes: Sequence[Change], grafted: Mapping[str, str]) -> Result:
     """A result that was mended says so, and where."""
     own = [
         change
         for change in changes
         if (result.node in change.nodes if result.scope == "node" else change.op == WHOLE_MODEL)
     ]
-    if not own or result.verdict == "fail":
+    grafts = (grafted[name] for name in result.onnx_nodes if name in grafted)
+    done = "; ".join(dict.fromkeys([*(change.done for change in own), *grafts]))
+    if not done or result.verdict == "fail":
         return result
-    placed = replace(result, location=result.location or own[0].location)
-    return as_mended(placed, "; ".join(change.done for change in own))
-
-
-def as_mended(result: Result, done: str) -> Result:
-    if result.verdict == "fail":
-        return result
-    return replace(result, mended=done, message=f"{result.message} Mended: {done}.")
+    line = result.location or next((change.location for change in own), None)
+    return replace(result, location=line, mended=done, message=f"{result.message} Mended: {done}.")
 
 
 def sentence_case(text: str) -> str:
@@ -77,7 +80,7 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
         is_whole = origin is not None and origin.call.family.rstrip("_") == site.call.family
         snippet = cure.snippet if is_whole or cure.snippet.startswith("del ") else ""
     elif kept_calls.was_kept(site.node):
-        done = graph_search.KEPT
+        done = KEPT
     else:
         return None
     return Change(
@@ -91,23 +94,3 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
     )
 
 
-def _differences(before: Plan, after: Plan) -> Iterator[tuple[str, str]]:
-    if after.strict != before.strict:
-        yield graph_search.STRICT, "torch.onnx.export(torch.export.export(..., strict=True), ...)"
-    elif after.unaware != before.unaware:
-        yield captures.UNAWARE[after.unaware], ""
-    if after.separates_inputs != before.separates_inputs:
-        yield graph_search.SEPARATED, ""
-    if rules := sorted(after.skipped_rules - before.skipped_rules):
-        snippet = optimizer_rules.snippet_for(after.skipped_rules)
-        yield f"optimized without onnxscript's {' and '.join(rules)}", snippet
-    if after.optimizes != before.optimizes:
-        yield "exported without onnxscript's optimizer", "torch.onnx.export(..., optimize=False)"
-    if places := after.unfused - before.unfused:
-        ops = " and ".join(sorted(set(map(barriers.op_of, places))))
-        yield f"given a node that changes no value after {ops}, to stop the runtime's fusion", ""
-    if axes := sorted(after.open_axes - before.open_axes):
-        listed = ", ".join(f"axis {axis} of output {output}" for output, axis in axes)
-        yield f"declared with a dynamic size for {listed}", ""
-    elif after.forgets_shapes != before.forgets_shapes:
-        yield "written without the exporter's claims about its inner shapes", ""

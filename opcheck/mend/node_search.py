@@ -13,29 +13,31 @@ from opcheck.fx.graph import Site
 from opcheck.inputs.shapes import DynamicAxes
 from opcheck.judge.node import NodeCase
 from opcheck.locate.failure import Failure
-from opcheck.mend import folding, trials
-from opcheck.mend.builds import Blocked, Builder
-from opcheck.mend.call_search import CallSearch, Workshop
+from opcheck.mend import folding, refutation
+from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.call_search import CallRunners, CallSearch
 from opcheck.mend.formulations import formulations_for
 from opcheck.mend.plan import Plan
-from opcheck.mend.trials import Evidence, FailingNode
+from opcheck.mend.tools import Tools
+from opcheck.mend.refutation import Evidence, FailingNode
 from opcheck.results import rules
 
 
 def is_worth_mending(failure: Failure, options: Options) -> bool:
     """A kernel that rounds a little more leaves a model right, unless the user says otherwise."""
-    return options.fail_on == "warning" or failure.finding.rule_id != rules.IMPRECISE_KERNEL.id
+    counts = options.fail_on == "warning" or failure.finding.rule_id != rules.IMPRECISE_KERNEL.id
+    return counts and not failure.finding.explained_by_nodes
 
 
 class NodeSearch:
     """Extends ``plan``, and remembers what was in vain."""
 
-    def __init__(self, builder: Builder, workshop: Workshop) -> None:
+    def __init__(self, builder: Builder, tools: Tools) -> None:
         self.plan = Plan()
-        self.tried: dict[str, tuple[str, ...]] = {}
-        """By signature, for the calls that have no cure."""
+        self.refused: dict[str, dict[str, str]] = {}
+        """Why, by the signature of each call that has no cure, and then by the means."""
         self._builder = builder
-        self._workshop = workshop
+        self._runners = CallRunners(builder.subject.exporter, tools)
         self._evidence: dict[str, list[Evidence]] = {}
         self._by_choice: set[str] = set()
         self._never_keep: set[str] = set()
@@ -56,10 +58,10 @@ class NodeSearch:
         self, origins: Collection[str | None], inputs: Sequence[Any] | None = None
     ) -> None:
         """Check just the nodes that these captured sites have now become, and mend them."""
-        program, workshop = self._builder.program(self.plan), self._workshop
+        program, runners = self._builder.program(self.plan), self._runners
         sites = [site for site in program.sites if kept_calls.origin_of(site.node) in origins]
-        runner = workshop.runner(list(self.plan.cures.values()))
-        runner.options = options = workshop.options
+        runner = runners.runner(list(self.plan.cures.values()))
+        runner.options = options = runners.tools.options
         record = RunRecord("trial", options)
         verdicts = check_program(
             program, inputs or self._builder.example(), runner, record, only=sites
@@ -72,24 +74,24 @@ class NodeSearch:
     def _mend_each(self, nodes: Examination, axes: DynamicAxes, found: Sequence[Failure]) -> None:
         groups: dict[str, list[Failure]] = {}
         for failure in found:
-            if is_worth_mending(failure, self._workshop.options):
+            if is_worth_mending(failure, self._runners.tools.options):
                 groups.setdefault(failure.suspects[0].call.signature, []).append(failure)
         if not groups:
             return
         firsts = [group[0].suspects[0] for group in groups.values()]
-        examples = trials.example_cases(nodes, axes, self._builder.example(), firsts)
+        examples = refutation.example_cases(nodes, axes, self._builder.example(), firsts)
         foldable, origins = folding.foldable(nodes.program), self._builder.origins(self.plan)
         for site, (signature, failures) in zip(firsts, groups.items(), strict=True):
             sites = {failure.suspects[0] for failure in failures}
             wholes = {kept_calls.origin_of(each.node) for each in sites}
             keepable = [origins[name] for name in wholes if self._can_keep(origins.get(name), site)]
-            is_users = site.call.target in self._workshop.plain.translations
+            is_users = site.call.target in self._runners.plain.translations
             if site.sources and sites <= foldable and not is_users and self._fold(sites):
                 continue
             if keepable and all(formulations_for(each.call.target) for each in keepable):
                 self._keep(keepable)
                 continue
-            if signature not in self.tried and site in examples:
+            if signature not in self.refused and site in examples:
                 evidence = self._evidence.setdefault(signature, [])
                 evidence += _evidence_in(failures, site)
                 only_on_edges = all(failure.finding.probe == "edge" for failure in failures)
@@ -97,7 +99,7 @@ class NodeSearch:
                 known = nodes.program, axes, observed, examples[site], evidence, only_on_edges
                 if self._cure(FailingNode(site, *known)):
                     continue
-            self.tried.setdefault(signature, ())
+            self.refused.setdefault(signature, {})
             if keepable:
                 self._keep(keepable)
             elif chosen := self._by_choice & wholes:
@@ -106,10 +108,10 @@ class NodeSearch:
                 self.plan = replace(self.plan, kept=self.plan.kept - chosen)
 
     def _cure(self, node: FailingNode) -> bool:
-        search, signature = CallSearch(node, self._workshop), node.site.call.signature
+        search, signature = CallSearch(node, self._runners), node.site.call.signature
         cure, old = search.run(), self.plan.cures.get(signature)
         if cure is None or (old and old.done == cure.done):
-            self.tried[signature] = search.tried
+            self.refused[signature] = search.refused
         else:
             self.plan = replace(self.plan, cures={**self.plan.cures, signature: cure})
         return bool(cure or old)

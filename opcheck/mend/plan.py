@@ -1,6 +1,7 @@
 """All that ``fix`` does otherwise than a plain export, and an exporter that follows it."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,11 @@ import torch
 from torch.export import ExportedProgram
 
 from opcheck.exporter import fragments, kept_calls, optimizer_rules
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Exporter
-from opcheck.mend import barriers, captures, declared_shapes, folding
+from opcheck.mend import barriers, declared_shapes, folding
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +32,10 @@ class CallCure:
 class Plan:
     """The empty plan is a plain export."""
 
-    unaware: int = 0
-    """A key of ``captures.UNAWARE``."""
+    module: torch.nn.Module | None = None
+    """A changed copy, to be captured in place of the subject's, which stays the reference."""
+    while_capturing: tuple[Context, ...] = ()
+    """In force during capture alone, so the reference never sees them."""
     separates_inputs: bool = False
     strict: bool = False
     kept: frozenset[str] = frozenset()
@@ -43,8 +49,8 @@ class Plan:
     open_axes: frozenset[declared_shapes.OutputAxis] = frozenset()
 
     @property
-    def way_of_capture(self) -> tuple[int, bool, bool]:
-        return self.unaware, self.separates_inputs, self.strict
+    def way_of_capture(self) -> tuple[object, ...]:
+        return self.module, self.while_capturing, self.separates_inputs, self.strict
 
 
 class PlannedExporter(Exporter):
@@ -60,11 +66,12 @@ class PlannedExporter(Exporter):
 
     def capture(self, model: Any, args: Any, for_onnx: bool = True) -> ExportedProgram:
         if self.plan.separates_inputs:
-            args, keywords = captures.separated((args, self.settings.get("kwargs")))
+            args, keywords = _separated((args, self.settings.get("kwargs")))
             self.settings = {**self.settings, "kwargs": keywords}
-        if self.plan.strict:
-            return self.capture_strictly(model, args)
-        with captures.unaware(self.plan.unaware):
+        model = model if self.plan.module is None else self.plan.module
+        with entered(self.plan.while_capturing):
+            if self.plan.strict:
+                return self.capture_strictly(model, args)
             return super().capture(model, args, for_onnx)
 
     def decompose(self, captured: ExportedProgram) -> ExportedProgram:
@@ -81,3 +88,23 @@ class PlannedExporter(Exporter):
         barriers.insert(model, self.plan.unfused)
         declared_shapes.open_axes(model, self.plan.open_axes)
         return model
+
+
+@contextlib.contextmanager
+def entered(contexts: Iterable[Context]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context())
+        yield
+
+
+def _separated(arguments: Any) -> Any:
+    """A tensor that is passed twice would be captured as one input."""
+    seen: set[int] = set()
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        is_repeat = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone() if is_repeat else tensor
+
+    return pytree.tree_map_only(torch.Tensor, own, arguments)

@@ -1,12 +1,14 @@
 """In words: how much a narrow file loses, and what ``fix`` did."""
 
-from opcheck.reporting.summary import counted
+from opcheck.reporting.summary import counted, shortened
+from opcheck.results.messages import sentence
 from opcheck.results.base import Number
 from opcheck.results.mending import Attempt, Change, Mending
 from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Result, Run
 
 _FEWEST_LISTED, _MOST_LISTED = 3, 8
+_LONGEST_REASON = 240
 # A layer this far above the worst adds under a twentieth of its noise.
 _NEGLIGIBLE_DB = 13
 
@@ -46,10 +48,14 @@ def cost(change: Change) -> str:
     return f"That is {counted(abs(count), 'ONNX node')} {'more' if count > 0 else 'fewer'}."
 
 
-def tried(attempt: Attempt) -> str:
-    if not attempt.tried:
-        return "opcheck has no remedy for this fault. Its finding says what to change."
-    return f"Tried: {'; '.join(attempt.tried)}."
+def refusals(attempt: Attempt) -> list[str]:
+    """Each means that was tried, and why it was not kept."""
+    tried = [
+        sentence(f"Tried: {means}" + (why and f". Refused: {shortened(why, _LONGEST_REASON)}"))
+        for means in attempt.tried
+        for why in [attempt.refused.get(means, "")]
+    ]
+    return tried or ["opcheck has no remedy for this fault. Its finding says what to change."]
 
 
 def nodes_of(change: Change, run: Run) -> list[str]:

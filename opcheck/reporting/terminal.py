@@ -167,7 +167,7 @@ def _mended_lines(mending: Mending, root: str) -> Iterator[Line]:
     for attempt in mending.unmended:
         yield line("NOT MENDED", "bold red") + line(f" {attempt.op}", "bold")
         yield from _place_lines([attempt.location] if attempt.location else [], root)
-        yield line(f"  {outcomes.tried(attempt)}")
+        yield from (line(f"  {text}") for text in outcomes.refusals(attempt))
         yield _BLANK
 
 

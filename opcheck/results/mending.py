@@ -24,6 +24,8 @@ class Attempt(Record, frozen=True, kw_only=True):
     op: str
     location: Location | None = None
     tried: tuple[str, ...] = ()
+    refused: dict[str, str] = {}
+    """Why, for each means that was tried. It may quote an error."""
 
 
 class Mending(Record, frozen=True, kw_only=True):

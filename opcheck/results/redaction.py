@@ -16,7 +16,7 @@ REDACTED = "redacted"
 # By name, in whichever record they stand.
 _EMPTIED = {
     *("code", "new_code", "snippet", "arguments", "onnx"),
-    *("elements", "reproduction", "reproduction_note"),
+    *("elements", "reproduction", "reproduction_note", "refused"),
 }
 _QUOTED = {"quoted_error", "attribution_error", "input_error"}
 _EXCEPTION_CLASS = re.compile(r"[A-Z]\w*(?:Error|Exception|Node|Unsupported)(?=:|$)")

@@ -17,7 +17,7 @@ from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import source, tensors
 from opcheck.isolation.quiet import quiet
-from opcheck.mend.builds import Blocked, Builder
+from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.plan import Plan
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.models.route import ExportFailure

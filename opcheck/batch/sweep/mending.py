@@ -9,10 +9,10 @@ from opcheck.checks.record import RunRecord
 from opcheck.exporter.kept_calls import origin_of
 from opcheck.fx.graph import Site
 from opcheck.inputs.shapes import DynamicAxes
-from opcheck.mend import changes, graph_search
-from opcheck.mend.builds import Blocked, Builder
-from opcheck.mend.call_search import Workshop
-from opcheck.mend.clock import Clock, OutOfTime
+from opcheck.mend import changes
+from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.remedies import graph
+from opcheck.mend.tools import OutOfTime, Tools
 from opcheck.mend.node_search import NodeSearch
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.results import messages, rules
@@ -37,9 +37,9 @@ def past_error(builder: Builder, blocked: Blocked, runner: NodeRunner, record: R
     """What was done for a sample that could not be decomposed, if all its nodes are right now."""
     search = _search(builder, runner)
     with contextlib.suppress(OutOfTime):
-        clock = Clock(runner.options.fix_timeout)
+        tools = Tools(runner.options, runner.worker)
         if blocked.stage == "decomposition" and (
-            plan := graph_search.past_error(builder, search.plan, blocked, clock)
+            plan := graph.past_error(builder, search.plan, blocked, tools)
         ):
             search.plan = plan
             search.mend_origins(builder.origins(plan).keys())
@@ -59,8 +59,7 @@ def as_mended(result: Result, done: str) -> Result:
 
 
 def _search(builder: Builder, runner: NodeRunner) -> NodeSearch:
-    clock = Clock(runner.options.fix_timeout)
-    return NodeSearch(builder, Workshop(runner.exporter, runner.worker, runner.options, clock))
+    return NodeSearch(builder, Tools(runner.options, runner.worker))
 
 
 def _checked_again(

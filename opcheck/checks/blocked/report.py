@@ -3,14 +3,13 @@
 import dataclasses
 import inspect
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from opcheck.checks.blocked import inputs
-from opcheck.checks.blocked.cures import find_cure
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
-from opcheck.checks.blocked.rescue import Rescue
+from opcheck.checks.blocked.rescue import Part, Rescue
 from opcheck.checks.cases import Case
 from opcheck.checks.model.sizes import is_of_size
 from opcheck.checks.nodes.runner import NodeRunner
@@ -49,36 +48,39 @@ def check_blocked(
     progress: OnProgress,
     *,
     goes_on: bool = True,
-) -> Checked:
+) -> tuple[Checked, list[Blocker]]:
     """Raises ``InputError`` where the model or the call is at fault, not the exporter.
 
     Going on patches torch and runs the module, so it needs a process of opcheck's own.
     """
     if stage == "capture":
         _require_runnable(subject)
-    checked = Checked(subject)
-    found: list[Blocker] = []
-    run = None
+    checked, found = Checked(subject), []
+    is_fx = record.options.runtime == OPENVINO_FX
+    lowering = (FxLowering if is_fx else OnnxLowering)(subject.exporter)
+    runner = NodeRunner(lowering, worker, record.options)
+
+    def check(part: Part) -> None:
+        with record.guard(f"checking the nodes of {part.call.name or 'the model'}"):
+            check_part(part, runner, record, checked)
+
+    progress("Looking for all that stops the export", 0, None)
     with record.guard("going on past the failed export"):
-        declared = _look_at_inputs(subject, record, found) if subject.is_module else {}
-        if goes_on and (run := _eager_run(subject)):
-            progress("Looking for all that stops the export", 0, None)
-            found += _go_on(run, declared, worker, record, checked)
-        else:
-            record.caveats.append(
-                "No node was checked, and more may stop the export: going on past it takes a module"
-                " that opcheck can run, with weights and real inputs."
-            )
+        for blocker in _look(subject, record, check if goes_on else None):
+            found.append(blocker)
     found = _merged(stage, error, found)
-    failures = [_failure(blocker) for blocker in found]
-    if run:
-        progress("Trying cures", 0, None)
-        failures[0] = _with_cure(failures[0], subject, record, found, run)
+    failures = list(map(failure_of, found))
     findings = [failure.finding for failure in failures]
     location = found[0].line or record.origin
     record.results.append(messages.failed(findings, "model", location=location))
     checked.failures += failures
-    return checked
+    return checked, found
+
+
+def all_blockers(subject: Subject, stage: str, error: Exception, options: Options) -> list[Blocker]:
+    """Without checking any node, and without the errors, so that they can leave a fork."""
+    found = _merged(stage, error, list(_look(subject, RunRecord("", options), lambda part: None)))
+    return [dataclasses.replace(blocker, error=None) for blocker in found]
 
 
 def explain_bad_input(subject: Subject, record: RunRecord) -> None:
@@ -88,46 +90,6 @@ def explain_bad_input(subject: Subject, record: RunRecord) -> None:
         _look_at_inputs(subject, record, found)
     for blocker in found:
         record.input_error = f"{blocker.meaning}. {blocker.advice} ({record.input_error})"
-
-
-def add_cure_for_sizes(checked: Checked, record: RunRecord) -> None:
-    """For an export that did not raise, and whose capture holds for some sizes only."""
-    of_capture = (f for f in checked.failures if is_of_size(f) and f.finding.stage == "capture")
-    failure = next(of_capture, None)
-    if failure is None or not checked.subject.is_module:
-        return
-    blocker = Blocker(Kind.FROZEN_SIZE, "", "")
-    failing = [each.case for each in checked.failures if isinstance(each.case, Case)]
-    cured = _with_cure(failure, checked.subject, record, [blocker], None, failing)
-    checked.failures[checked.failures.index(failure)] = cured
-    for index, result in enumerate(record.results):
-        if failure.finding in result.findings:
-            findings = tuple(cured.finding if f == failure.finding else f for f in result.findings)
-            record.results[index] = messages.worded(replace(result, findings=findings))
-
-
-def _with_cure(
-    failure: Failure,
-    subject: Subject,
-    record: RunRecord,
-    found: Sequence[Blocker],
-    run: EagerRun | None,
-    failing: Sequence[Case] = (),
-) -> Failure:
-    if record.options.runtime != OPENVINO_FX:
-        with record.guard("trying cures"):
-            options = _with_inputs_of(failing, subject, record.options)
-            if cure := find_cure(subject, options, found, run, _deadline(record)):
-                return changed(failure, cures=(cure,))
-    return failure
-
-
-def _with_inputs_of(cases: Sequence[Case], subject: Subject, options: Options) -> Options:
-    """A cure's own check may not think of the sizes at which the export went wrong."""
-    structure = pytree.tree_structure(subject.arguments)
-    made_up = (pytree.tree_unflatten(case.inputs, structure) for case in cases if not case.chosen)
-    inputs = (*options.inputs, *((*args, kwargs) for args, kwargs in made_up))
-    return dataclasses.replace(options, inputs=inputs)
 
 
 def _look_at_inputs(
@@ -152,19 +114,23 @@ def _eager_run(subject: Subject) -> EagerRun | None:
         return None
 
 
-def _go_on(
-    run: EagerRun,
-    declared: Mapping[InputAxis, DeclaredDim],
-    worker: Worker,
-    record: RunRecord,
-    checked: Checked,
+def _look(
+    subject: Subject, record: RunRecord, on_part: Callable[[Part], None] | None
 ) -> Iterator[Blocker]:
-    exporter, is_fx = checked.subject.exporter, record.options.runtime == OPENVINO_FX
-    rescue = Rescue(run, fx_packing.plain_aten if is_fx else exporter.decompose, _deadline(record))
-    runner = NodeRunner((FxLowering if is_fx else OnnxLowering)(exporter), worker, record.options)
+    found: list[Blocker] = []
+    declared = _look_at_inputs(subject, record, found) if subject.is_module else {}
+    yield from found
+    if not (on_part and (run := _eager_run(subject))):
+        record.caveats.append(
+            "No node was checked, and more may stop the export: going on past it takes a module"
+            " that opcheck can run, with weights and real inputs."
+        )
+        return
+    is_fx = record.options.runtime == OPENVINO_FX
+    deadline = time.monotonic() + record.options.timeout * TIMES_NODE_TIMEOUT
+    rescue = Rescue(run, fx_packing.plain_aten if is_fx else subject.exporter.decompose, deadline)
     for part in rescue.parts(declared.keys()):
-        with record.guard(f"checking the nodes of {part.call.name or 'the model'}"):
-            check_part(part, runner, record, checked)
+        on_part(part)
     note_what_was_missed(rescue, record)
 
     for guard in rescue.guards:
@@ -177,7 +143,7 @@ def _go_on(
 
 def _merged(stage: str, error: Exception, found: list[Blocker]) -> list[Blocker]:
     """Each blocker once. The one that the export met comes first, and has its error."""
-    met = (blockers.from_error if stage == "capture" else blockers.from_decomposition)(error)
+    met = blockers.from_export(stage, error)
     distinct: dict[object, Blocker] = {}
     for blocker in found:
         is_of_line = blocker.line and blocker.kind not in (Kind.UNKNOWN_TYPE, Kind.DYNAMIC_SHAPES)
@@ -196,7 +162,7 @@ def _merged(stage: str, error: Exception, found: list[Blocker]) -> list[Blocker]
     return [dataclasses.replace(same[0], error=error), *(b for b in found if b is not same[0])]
 
 
-def _failure(blocker: Blocker) -> Failure:
+def failure_of(blocker: Blocker) -> Failure:
     quoted = root_cause(blocker.error) if blocker.error else ""
     difference = Differs(rules.EXPORT_FAILED, "cannot be exported", blocker.meaning, quoted)
     finding = difference.finding(
@@ -207,10 +173,6 @@ def _failure(blocker: Blocker) -> Failure:
         suspect_locations=blocker.lines,
     )
     return Failure(finding, difference)
-
-
-def _deadline(record: RunRecord) -> float:
-    return time.monotonic() + record.options.timeout * TIMES_NODE_TIMEOUT
 
 
 def _require_runnable(subject: Subject) -> None:

@@ -1,4 +1,4 @@
-"""Choosing the fewest layers to keep in float32, so that a narrow file is clear enough."""
+"""Choosing the fewest layers to keep in float32, so that a narrow file is close enough."""
 
 import bisect
 import functools
@@ -16,7 +16,7 @@ _SLICE_ALLOWANCE_DB = 4.5
 _MADE_UP_ALLOWANCE_DB = 4
 
 
-def clarity(ratios: Sequence[Ratio]) -> float:
+def worst_grade(ratios: Sequence[Ratio]) -> float:
     """An output is only as good as its slices: no token or channel may be far behind the aim."""
     return min(
         (min(r.grade, r.slice_db + _SLICE_ALLOWANCE_DB) for r in ratios), default=float("inf")
@@ -39,7 +39,7 @@ def fewest_layers(
             least = aim if is_real else aim - _MADE_UP_ALLOWANCE_DB
             # Made-up inputs can leave a channel nearly silent. The level says if that counts.
             ratios = [r if is_real else replace(r, channel_db=math.inf) for r in each.ratios]
-            grade = clarity(ratios) if strictly else lowest_grade(ratios)
+            grade = worst_grade(ratios) if strictly else lowest_grade(ratios)
             if each.level != "none" or grade < least:
                 return False
         return True

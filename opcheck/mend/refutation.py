@@ -79,7 +79,7 @@ class _Trial(Examination):
         yield
 
 
-def refutation(node: FailingNode, runner: NodeRunner, guards: Sequence[Any]) -> Evidence | None:
+def counterexample(node: FailingNode, runner: NodeRunner, guards: Sequence[Any]) -> Evidence | None:
     """The first fresh inputs that the runner's translation fails on."""
     trial = _Trial(node.program, runner, [node.site])
     trial.observed[node.site] = replace(node.observed, failures=[], compared_on={})

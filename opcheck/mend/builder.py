@@ -1,7 +1,6 @@
 """The steps of an export under a plan. A step that the plan leaves as it was is not repeated."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from opcheck.exporter import saving
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
+from opcheck.isolation.modes import Modes
 from opcheck.mend.plan import Plan, PlannedExporter
 from opcheck.models.route import ExportFailure
 from opcheck.models.subject import Subject
@@ -29,12 +29,12 @@ class Blocked(Exception):
 class Builder:
     """Exports one subject again and again."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, modes: Modes | None = None) -> None:
         self.subject = subject
         self._captured: tuple[Any, ExportedProgram, int] | None = None
         self._program: tuple[Any, Program] | None = None
         self._output_names: Sequence[str] = ()
-        self._modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        self._modes = modes or Modes.current()
 
     def exporter(self, plan: Plan) -> PlannedExporter:
         return PlannedExporter(self.subject.exporter, plan)
@@ -46,9 +46,8 @@ class Builder:
             _, captured, assumptions = self._captured
             if not unspoilt or assumptions == _assumptions(captured):
                 return captured
-        gradients, autocast = self._modes
         try:
-            with torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=autocast):
+            with self._modes.entered():
                 captured = self.exporter(plan).capture(self.subject.model, self.subject.args)
         except Exception as error:
             raise Blocked("capture", error) from error
@@ -63,7 +62,7 @@ class Builder:
         if not self._program or self._program[0] != key:
             captured = self.captured(plan, unspoilt=True)
             try:
-                with torch.set_grad_enabled(self._modes[0]):
+                with torch.set_grad_enabled(self._modes.gradients):
                     self._program = key, Program(self.exporter(plan).decompose(captured))
             except Exception as error:
                 raise Blocked("decomposition", error) from error
@@ -92,10 +91,6 @@ class Builder:
             raise InputError(f"torch.onnx.export raises {root_cause(error)}") from error
         self._output_names = [str(output.name) for output in model.graph.outputs]
         return model
-
-    def save(self, model: ir.Model, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        saving.save(model, path, self.subject.exporter.settings)
 
     def example(self) -> list[Any] | None:
         """The leaves of the example inputs."""

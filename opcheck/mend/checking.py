@@ -1,0 +1,156 @@
+"""Making a build of an export, and checking it as any other export."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from opcheck.checks.blocked.report import all_blockers, failure_of
+from opcheck.checks.file.pipeline import check_file
+from opcheck.checks.file.request import FileCheck
+from opcheck.checks.file.torchscript import check_traced_export
+from opcheck.checks.pipeline import Checked, check_export
+from opcheck.checks.record import RunRecord
+from opcheck.exporter import saving
+from opcheck.exporter.private import pytree
+from opcheck.isolation.forking import isolated
+from opcheck.judge.outcome import Differs
+from opcheck.locate import blockers
+from opcheck.locate.failure import Failure
+from opcheck.mend import changes, costs
+from opcheck.mend.build import Build
+from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.node_search import is_worth_mending
+from opcheck.mend.plan import entered
+from opcheck.mend.tools import Tools
+from opcheck.mend.trial import Export, Trial, failures_in
+from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
+from opcheck.models.dynamo import DynamoRoute
+from opcheck.models.subject import Subject
+from opcheck.results import messages
+from opcheck.results.base import Location
+
+
+class ExportCheck:
+    """The loop's ``check``. It patches torch, so it runs only apart from the user's process."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        name: str,
+        origin: Location | None,
+        tools: Tools,
+        keep: Callable[[Subject], Any] = lambda subject: None,
+        explains: bool = True,
+    ) -> None:
+        """``keep`` gives a subject's module as it is now, for ``check_export``."""
+        self._subject, self._name, self._origin = subject, name, origin
+        self._tools, self._keep, self._explains = tools, keep, explains
+        self.contexts = contextlib.ExitStack()
+        """Those of the last build stay in force, for the remedies that look into it."""
+        self.records: dict[Trial, RunRecord] = {}
+
+    def __call__(self, build: Build) -> Trial:
+        self.contexts.close()
+        self.contexts.enter_context(entered(build.contexts))
+        if build.file:
+            return self._of_file(build, build.file)
+        trial = self._traced(build) if build.is_traced else self._exported(build)
+        if not (build.edits and trial.file and trial.is_right):
+            return trial
+        model = ir.load(trial.file)
+        for edit in build.edits:
+            edit(model)
+        inputs = self._tools.options.inputs
+        edited = replace(build, file=self._tools.save(model), changes=trial.changes, inputs=inputs)
+        return self(edited)
+
+    def new_record(self, inputs: Sequence[Any]) -> RunRecord:
+        options = replace(self._tools.options, inputs=tuple(inputs))
+        record = RunRecord(self._name, options, self._origin, self._subject.exporter.settings)
+        record.runtime = self._tools.worker.describe()
+        return record
+
+    def _exported(self, build: Build) -> Trial:
+        tools, plan, plain = self._tools, build.plan, build.subject
+        assert plain
+        # The subject is kept too, so that its id stays its own.
+        builder, kept = tools.once(
+            id(plain), lambda: (Builder(plain, tools.modes), self._keep(plain))
+        )
+        exporter, record = builder.exporter(plan), self.new_record(build.inputs)
+        subject = Subject(plain.model, plain.args, exporter)
+        tools.progress("Exporting", 0, None)
+        try:
+            program = builder.program(plan)
+        except Blocked as blocked:
+            return self._blocked(build, Export(builder, Checked(subject), blocked), record)
+        host = Host(tools.worker, program, tools.options.timeout * TIMES_NODE_TIMEOUT)
+        file, seconds, shipped = None, None, builder.model(exporter)
+        if isinstance(shipped, ir.Model):
+            saving.save(shipped, file := tools.new_path(), plain.exporter.settings)
+            run, example = (shipped := host.load(file)).run, builder.example() or []
+            seconds = costs.seconds_of(lambda: not isinstance(run(example), Differs))
+        route = DynamoRoute(exporter, host, lambda: builder.captured(plan), lambda: shipped)
+        checked = Checked(subject)
+        with record.guard("checking the export"):
+            how = subject, route, tools.worker, record, tools.progress, kept
+            checked = check_export(*how, explains=self._explains)
+        failures = [each for each in checked.failures if is_worth_mending(each, tools.options)]
+        build = replace(build, inputs=(*build.inputs, *failing_sizes(plain, failures)))
+        trial = Trial(build, tools, record.report(), failures, file, Export(builder, checked))
+        trial.node_changes = changes.node_changes(plan, program, builder.origins(plan))
+        trial.seconds, self.records[trial] = seconds, record
+        return trial
+
+    def _blocked(self, build: Build, export: Export, record: RunRecord) -> Trial:
+        assert export.blocked
+        stage, error, subject = export.blocked.stage, export.blocked.error, export.builder.subject
+        failure = failure_of(blockers.from_export(stage, error))
+        record.results.append(messages.failed([failure.finding], "model", location=self._origin))
+        find = functools.partial(all_blockers, subject, stage, error, record.options)
+        trial = Trial(build, self._tools, record.report(), [failure], export=export)
+        trial.blockers = lambda: self._tools.once((id(subject), all_blockers), lambda: isolated(find))
+        return trial
+
+    def _traced(self, build: Build) -> Trial:
+        assert build.subject
+        settings = {k: v for k, v in build.subject.exporter.settings.items() if k != "f"}
+        request = self._request(build.subject, self._tools.new_path())
+        return self._compared(build, check_traced_export, request, settings, True)
+
+    def _of_file(self, build: Build, file: Path) -> Trial:
+        return self._compared(build, check_file, self._request(self._subject, file))
+
+    def _request(self, subject: Subject, file: Path) -> FileCheck:
+        arguments = subject.args, subject.exporter.settings.get("kwargs")
+        return FileCheck(subject.model, *arguments, file, self._name, self._origin, traced=True)
+
+    def _compared(self, build: Build, check: Any, request: FileCheck, *more: Any) -> Trial:
+        tools, options = self._tools, replace(self._tools.options, inputs=build.inputs)
+        with tools.modes.entered():
+            report = isolated(lambda: check(request, options, *more, tools.progress))
+        file = request.path if request.path.is_file() else None
+        return Trial(build, tools, report, list(failures_in(report)), file)
+
+
+def failing_sizes(subject: Subject, failures: Sequence[Failure]) -> Iterator[Any]:
+    """The check of another capture may not think of the sizes at which this one went wrong."""
+    structure = pytree.tree_structure(subject.arguments)
+    for failure in failures:
+        leaves, finding = getattr(failure.case, "inputs", None), failure.finding
+        if leaves and not failure.op and (finding.stage, finding.probe) == ("capture", "shapes"):
+            args, kwargs = pytree.tree_unflatten(leaves, structure)
+            yield (*args, kwargs)
+
+
+@contextlib.contextmanager
+def plain_modes() -> Iterator[None]:
+    """A graph has its casts written out, and needs no gradients."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield

@@ -1,0 +1,38 @@
+"""What a file costs: its run time, its size and its nodes."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+_MOST_RUNS = 15
+_ENOUGH_SECONDS = 0.3
+
+
+def seconds_of(run: Callable[[], bool]) -> float | None:
+    """The fastest of some runs, after one that loads the file. None if it does not run."""
+    if not run():
+        return None
+    times: list[float] = []
+    while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def size_of(file: Path | None) -> int | None:
+    """With its external data."""
+    if file is None:
+        return None
+    weights = (each.const_value for each in ir.load(file).graph.initializers.values())
+    parts = {Path(each.path) for each in weights if isinstance(each, ir.ExternalTensor)}
+    return sum(each.stat().st_size for each in (file, *parts))
+
+
+def added_nodes(before: Path | None, after: Path | None) -> int:
+    if not (before and after):
+        return 0
+    old, new = (sum(1 for _ in ir.load(each).graph.all_nodes()) for each in (before, after))
+    return new - old

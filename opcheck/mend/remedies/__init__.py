@@ -1,0 +1,21 @@
+"""Every remedy of ``fix``. For each failure they are asked in this order, so the mildest is first."""
+
+from opcheck.mend.remedies import arguments, graph, nodes, optimizer, other_exporter
+from opcheck.mend.shipped import remedies as shipped
+from opcheck.mend.trial import Remedy
+
+REMEDIES: tuple[Remedy, ...] = (
+    nodes.other_translations,
+    optimizer.true_shapes,
+    optimizer.fewer_optimizations,
+    graph.fewer_decompositions,
+    graph.another_capture,
+    graph.strict_capture,
+    arguments.registered_containers,
+    arguments.larger_example,
+    other_exporter.dynamo,
+    other_exporter.torchscript,
+    shipped.barriers,
+    shipped.fewer_declarations,
+    shipped.grafts,
+)

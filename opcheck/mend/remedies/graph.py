@@ -1,0 +1,193 @@
+"""For a graph that is wrong before it is translated, or that cannot be made at all."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from opcheck.exporter import kept_calls
+from opcheck.fx.call import fits
+from opcheck.fx.graph import Site
+from opcheck.fx.program import Program
+from opcheck.isolation.forking import isolated
+from opcheck.judge.outcome import Match
+from opcheck.locate.failure import Failure
+from opcheck.mend.build import Build, Refusal
+from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.changes import KEPT
+from opcheck.mend.fewest import fewest
+from opcheck.mend.formulations import formulations_for
+from opcheck.mend.plan import Plan
+from opcheck.mend.remedies.nodes import node_search
+from opcheck.mend.tools import Tools
+from opcheck.mend.trial import Trial
+from opcheck.models.candidates import EagerCandidate
+from opcheck.results.cures import STRICT
+from opcheck.support.errors import root_cause
+
+_QUESTIONS = (
+    (torch.onnx, "is_in_onnx_export"),
+    (torch.compiler, "is_exporting"),
+    (torch.compiler, "is_compiling"),
+    (torch._dynamo, "is_compiling"),
+)
+_DENIALS = {
+    1: "captured with torch.onnx.is_in_onnx_export() false, as in a normal run",
+    len(_QUESTIONS): "captured without telling the model that it is being exported or compiled",
+}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def another_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
+    if not _is_of_capture(failure, trial):
+        return
+    assert trial.export
+    build = trial.build
+    leaves = [leaf for leaf in trial.export.builder.example() or () if hasattr(leaf, "shape")]
+    if not build.plan.separates_inputs and len(set(map(id, leaves))) < len(leaves):
+        done = "captured with a tensor of its own for each input"
+        yield _if_captured(build.planned(done, separates_inputs=True), failure, trial)
+    for count, done in _DENIALS.items():
+        denials = (*build.plan.while_capturing, functools.partial(_denying_the_export, count))
+        yield _if_captured(build.planned(done, while_capturing=denials), failure, trial)
+
+
+def strict_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
+    if _is_of_capture(failure, trial):
+        snippet = "torch.onnx.export(torch.export.export(..., strict=True), ...)"
+        build = trial.build.planned("captured with torch.export's strict=True", snippet, strict=True)
+        cure = f"{STRICT}, and that program as the model"
+        yield _if_captured(replace(build, cure=cure), failure, trial)
+
+
+def fewer_decompositions(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
+    if failure.op or not trial.export or failure.finding.stage != "decomposition":
+        return
+    builder, plan, tools = trial.export.builder, trial.build.plan, trial.tools
+    if trial.export.blocked:
+        found = past_error(builder, plan, trial.export.blocked, tools)
+    elif _is_replayable(failure):
+        is_right = functools.partial(_passes, failure=failure)
+        found = _keeping(builder, plan, is_right, failure.suspects, tools)
+    else:
+        return
+    if found is None:
+        yield Refusal(KEPT, "the failure stays")
+        return
+    search = node_search(trial, found)
+    search.mend_origins(found.kept - plan.kept, getattr(failure.case, "inputs", None))
+    yield replace(trial.build, plan=search.plan, means=KEPT, cure="")
+
+
+def past_error(builder: Builder, plan: Plan, blocked: Blocked, tools: Tools) -> Plan | None:
+    """A plan under which decomposition gets through."""
+    origins = builder.origins(plan)
+    while (site := origins.get(kept_calls.origin_of_error(blocked.error))) is not None:
+        if site.name in plan.kept or not kept_calls.can_keep(site):
+            break
+        tools.step("Getting past the decomposition's error")
+        plan = replace(plan, kept=plan.kept | _with_its_like([site], origins))
+        try:
+            builder.program(plan)
+        except Blocked as again:
+            blocked = again
+        else:
+            return plan
+    return _keeping(builder, plan, lambda program: True, (), tools)
+
+
+def _is_of_capture(failure: Failure, trial: Trial) -> bool:
+    export, finding = trial.export, failure.finding
+    if failure.op or not export or not export.builder.subject.is_module or trial.build.plan.strict:
+        return False
+    if export.blocked:
+        return finding.stage == "capture"
+    return finding.stage in ("capture", "decomposition") and _is_replayable(failure)
+
+
+def _if_captured(build: Build, failure: Failure, trial: Trial) -> Build | Refusal:
+    assert trial.export
+    trial.tools.step("Capturing again")
+    # Names differ from one capture to the next.
+    plan = replace(build.plan, kept=frozenset(), folded=frozenset())
+    try:
+        captured = trial.export.builder.captured(plan, unspoilt=True)
+    except Blocked as blocked:
+        return Refusal(build.means, f"capture raises {root_cause(blocked.error)}")
+    if _is_replayable(failure) and not _passes(Program(captured), failure):
+        return Refusal(build.means, "the failure stays")
+    return replace(build, plan=plan)
+
+
+@contextlib.contextmanager
+def _denying_the_export(count: int) -> Iterator[None]:
+    """Tells the model's code, but not torch's own, "no" to the first so many ways of asking."""
+
+    def denying(ask: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: sys._getframe(1).f_code.co_filename.startswith(_TORCH) and ask()
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in _QUESTIONS[:count]:
+            stack.enter_context(mock.patch.object(owner, name, denying(getattr(owner, name))))
+        yield
+
+
+def _keeping(
+    builder: Builder,
+    plan: Plan,
+    is_right: Callable[[Program], bool],
+    suspects: Sequence[Site],
+    tools: Tools,
+) -> Plan | None:
+    """Keeps the fewest captured calls from decomposition."""
+    builder.captured(plan, unspoilt=True)
+    origins = builder.origins(plan)
+    suspected = {kept_calls.origin_of(site.node) for site in suspects}
+    sites = [s for s in origins.values() if kept_calls.can_keep(s) and s.name not in plan.kept]
+    sites.sort(
+        key=lambda site: (site.name not in suspected, not formulations_for(site.call.target))
+    )
+    kinds = list({_kind(site): site for site in sites}.values())
+
+    def keeping(chosen: Sequence[Site]) -> Plan:
+        return replace(plan, kept=plan.kept | _with_its_like(chosen, origins))
+
+    def passes(chosen: Sequence[Site]) -> bool:
+        try:
+            return is_right(builder.program(keeping(chosen)))
+        except Blocked:
+            return False
+
+    def works(chosen: Sequence[Site]) -> bool:
+        tools.step("Looking for the wrong decomposition")
+        # Apart, so that what a trial assumes about sizes does not call for another capture.
+        return isolated(lambda: passes(chosen))
+
+    found = kinds[:1] if kinds and works(kinds[:1]) else fewest(kinds, works)
+    return keeping(found) if found else None
+
+
+def _is_replayable(failure: Failure) -> bool:
+    return bool(failure.case and failure.compare)
+
+
+def _passes(program: Program, failure: Failure) -> bool:
+    assert failure.compare
+    recorded = [node.meta.get("val") for node in program.inputs]
+    does_fit = all(map(fits, recorded, getattr(failure.case, "inputs", ())))
+    return does_fit and isinstance(failure.compare(EagerCandidate(program)), Match)
+
+
+def _kind(site: Site) -> tuple[str, str]:
+    return site.call.op, site.node.meta.get("stack_trace") or site.name
+
+
+def _with_its_like(sites: Sequence[Site], origins: dict[str | None, Site]) -> set[str]:
+    """The same line of a model's other layers will meet the same fault."""
+    kinds = set(map(_kind, sites))
+    return {site.name for site in origins.values() if _kind(site) in kinds}

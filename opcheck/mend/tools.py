@@ -1,0 +1,71 @@
+"""What the remedies of one search share."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from opcheck.config.options import Options
+from opcheck.isolation.modes import Modes
+from opcheck.runtimes.worker.client import Worker
+from opcheck.support.progress import OnProgress, no_progress
+
+T = TypeVar("T")
+
+
+class OutOfTime(Exception):
+    """The search has passed ``fix_timeout``."""
+
+
+class Tools:
+    """The options, a runtime, a clock and a scratch folder."""
+
+    def __init__(
+        self,
+        options: Options,
+        worker: Worker,
+        file: Path | None = None,
+        progress: OnProgress = no_progress,
+    ) -> None:
+        """Each file gets the name of ``file``, in a folder of its own beside it."""
+        self.options, self.worker, self.progress = options, worker, progress
+        self.modes = Modes.current()
+        """The user's. The search itself runs without gradients or autocast."""
+        self._file = file or worker.folder / "model.onnx"
+        self._folders: list[Path] = []
+        self._steps = itertools.count(1)
+        self._end: float | None = None
+        self._made: dict[object, Any] = {}
+
+    def step(self, activity: str) -> None:
+        """Call it between slow steps. The first starts the clock, so a slow export is free."""
+        self._end = self._end or time.monotonic() + self.options.fix_timeout
+        if time.monotonic() >= self._end:
+            raise OutOfTime
+        self.progress(activity, next(self._steps), None)
+
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
+
+    def new_path(self) -> Path:
+        self._folders.append(folder := self._file.parent / f"build_{len(self._folders)}")
+        folder.mkdir()
+        return folder / self._file.name
+
+    def save(self, model: ir.Model) -> Path:
+        """Weights that were in a file of their own stay so."""
+        path, weights = self.new_path(), model.graph.initializers.values()
+        has_data = any(isinstance(each.const_value, ir.ExternalTensor) for each in weights)
+        ir.save(model, path, external_data=f"{path.name}.data" if has_data else None)
+        return path
+
+    def discard(self, file: Path | None) -> None:
+        if file and file.parent in self._folders:
+            shutil.rmtree(file.parent, ignore_errors=True)
