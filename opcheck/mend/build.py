@@ -34,7 +34,7 @@ class Build:
     plan: Plan = field(default_factory=Plan)
     file: Path | None = None
     inputs: tuple[Any, ...] = ()
-    """The subject's further input sets, as in ``Options.inputs``. The export must be right on all."""
+    """The subject's further input sets, as in ``Options.inputs``."""
     contexts: tuple[Context, ...] = ()
     """In force during the export and its check, so the reference sees them too."""
     edits: tuple[Callable[[ir.Model], None], ...] = ()
@@ -58,7 +58,7 @@ class Build:
     def changed(self, done: str, snippet: str = "", **fields: Any) -> "Build":
         """With other fields. The loop adds the failure's line and the cost to the change."""
         change = Change(op=WHOLE_MODEL, done=sentence_case(done), snippet=snippet)
-        own = {"means": done, "cure": "", "changes": (*self.changes, change)}
+        own: dict[str, Any] = {"means": done, "cure": "", "changes": (*self.changes, change)}
         return replace(self, **own | fields)
 
     def planned(self, done: str, snippet: str = "", **fields: Any) -> "Build":

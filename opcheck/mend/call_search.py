@@ -19,12 +19,12 @@ from opcheck.fx.call import Call
 from opcheck.isolation.forking import isolated
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs
-from opcheck.mend import snippets, refutation
+from opcheck.mend import refutation, snippets
 from opcheck.mend.means import TIERS
 from opcheck.mend.means.proposal import Fault, Proposal
 from opcheck.mend.plan import CallCure, Plan, PlannedExporter
-from opcheck.mend.tools import OutOfTime, Tools
 from opcheck.mend.refutation import FailingNode
+from opcheck.mend.tools import OutOfTime, Tools
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support import debug
@@ -286,9 +286,7 @@ class CallSearch:
 
     def _reaches_opset(self, lowered: Any) -> bool:
         imports = lowered.declared.opset_import if isinstance(lowered, Lowered) else ()
-        return all(
-            each.version == self._runners.plain.opset for each in imports if not each.domain
-        )
+        return all(each.version == self._runners.plain.opset for each in imports if not each.domain)
 
 
 def _node_count(lowered: Any) -> int:

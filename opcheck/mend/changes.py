@@ -92,5 +92,3 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
         added_nodes=added,
         snippet=snippet,
     )
-
-

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -32,6 +31,7 @@ from opcheck.mend.trial import Export, Trial, failures_in
 from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
 from opcheck.models.dynamo import DynamoRoute
 from opcheck.models.subject import Subject
+from opcheck.report import Report
 from opcheck.results import messages
 from opcheck.results.base import Location
 
@@ -58,17 +58,14 @@ class ExportCheck:
     def __call__(self, build: Build) -> Trial:
         self.contexts.close()
         self.contexts.enter_context(entered(build.contexts))
-        if build.file:
-            return self._of_file(build, build.file)
-        trial = self._traced(build) if build.is_traced else self._exported(build)
+        trial = (self._compared if build.file or build.is_traced else self._exported)(build)
         if not (build.edits and trial.file and trial.is_right):
             return trial
         model = ir.load(trial.file)
         for edit in build.edits:
             edit(model)
-        inputs = self._tools.options.inputs
-        edited = replace(build, file=self._tools.save(model), changes=trial.changes, inputs=inputs)
-        return self(edited)
+        users = replace(build, subject=self._subject, inputs=tuple(self._tools.options.inputs))
+        return self(replace(users, file=self._tools.save(model), changes=trial.changes, edits=()))
 
     def new_record(self, inputs: Sequence[Any]) -> RunRecord:
         options = replace(self._tools.options, inputs=tuple(inputs))
@@ -91,11 +88,12 @@ class ExportCheck:
         except Blocked as blocked:
             return self._blocked(build, Export(builder, Checked(subject), blocked), record)
         host = Host(tools.worker, program, tools.options.timeout * TIMES_NODE_TIMEOUT)
-        file, seconds, shipped = None, None, builder.model(exporter)
-        if isinstance(shipped, ir.Model):
-            saving.save(shipped, file := tools.new_path(), plain.exporter.settings)
-            run, example = (shipped := host.load(file)).run, builder.example() or []
+        file, seconds, model = None, None, builder.model(exporter)
+        if isinstance(model, ir.Model):
+            saving.save(model, file := tools.new_path(), plain.exporter.settings)
+            run, example = (loaded := host.load(file)).run, builder.example() or []
             seconds = costs.seconds_of(lambda: not isinstance(run(example), Differs))
+        shipped = loaded if isinstance(model, ir.Model) else model
         route = DynamoRoute(exporter, host, lambda: builder.captured(plan), lambda: shipped)
         checked = Checked(subject)
         with record.guard("checking the export"):
@@ -115,28 +113,29 @@ class ExportCheck:
         record.results.append(messages.failed([failure.finding], "model", location=self._origin))
         find = functools.partial(all_blockers, subject, stage, error, record.options)
         trial = Trial(build, self._tools, record.report(), [failure], export=export)
-        trial.blockers = lambda: self._tools.once((id(subject), all_blockers), lambda: isolated(find))
+        trial.blockers = lambda: self._tools.once(
+            (id(subject), all_blockers), lambda: isolated(find)
+        )
         return trial
 
-    def _traced(self, build: Build) -> Trial:
-        assert build.subject
-        settings = {k: v for k, v in build.subject.exporter.settings.items() if k != "f"}
-        request = self._request(build.subject, self._tools.new_path())
-        return self._compared(build, check_traced_export, request, settings, True)
+    def _compared(self, build: Build) -> Trial:
+        """A file, or a TorchScript export, which has no graph to go by."""
+        subject, tools, file = build.subject, self._tools, build.file or self._tools.new_path()
+        assert subject
+        options, settings = replace(tools.options, inputs=build.inputs), subject.exporter.settings
+        model = subject.model, subject.args, settings.get("kwargs")
+        request = FileCheck(*model, file, self._name, self._origin, traced=True)
+        settings = {key: value for key, value in settings.items() if key != "f"}
 
-    def _of_file(self, build: Build, file: Path) -> Trial:
-        return self._compared(build, check_file, self._request(self._subject, file))
+        def check() -> Report:
+            if build.file:
+                return check_file(request, options, tools.progress)
+            return check_traced_export(request, options, settings, True, tools.progress)
 
-    def _request(self, subject: Subject, file: Path) -> FileCheck:
-        arguments = subject.args, subject.exporter.settings.get("kwargs")
-        return FileCheck(subject.model, *arguments, file, self._name, self._origin, traced=True)
-
-    def _compared(self, build: Build, check: Any, request: FileCheck, *more: Any) -> Trial:
-        tools, options = self._tools, replace(self._tools.options, inputs=build.inputs)
         with tools.modes.entered():
-            report = isolated(lambda: check(request, options, *more, tools.progress))
-        file = request.path if request.path.is_file() else None
-        return Trial(build, tools, report, list(failures_in(report)), file)
+            report = isolated(check)
+        failures = list(failures_in(report))
+        return Trial(build, tools, report, failures, file if file.is_file() else None)
 
 
 def failing_sizes(subject: Subject, failures: Sequence[Failure]) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import onnx_ir as ir
+from opcheck.onnx_graph import storage
 
 _MOST_RUNS = 15
 _ENOUGH_SECONDS = 0.3
@@ -26,13 +26,11 @@ def size_of(file: Path | None) -> int | None:
     """With its external data."""
     if file is None:
         return None
-    weights = (each.const_value for each in ir.load(file).graph.initializers.values())
-    parts = {Path(each.path) for each in weights if isinstance(each, ir.ExternalTensor)}
-    return sum(each.stat().st_size for each in (file, *parts))
+    return sum(each.stat().st_size for each in (file, *storage.data_files(storage.load(file))))
 
 
 def added_nodes(before: Path | None, after: Path | None) -> int:
     if not (before and after):
         return 0
-    old, new = (sum(1 for _ in ir.load(each).graph.all_nodes()) for each in (before, after))
+    old, new = (sum(1 for _ in storage.load(each).graph.all_nodes()) for each in (before, after))
     return new - old

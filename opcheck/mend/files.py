@@ -16,7 +16,7 @@ from opcheck.mend.remedies import REMEDIES
 from opcheck.mend.tools import Tools
 from opcheck.mend.trial import Shipped, Trial, failures_in
 from opcheck.onnx_graph.editing import Edit
-from opcheck.onnx_graph.file import OnnxFile, tensors_of
+from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
 from opcheck.support.progress import OnProgress
 
@@ -33,7 +33,7 @@ def mend_file(
         best = loop.mend().shipped
         assert best
         # External data goes under the destination's name, so that it clashes with no other file.
-        if any(tensor.data_location for tensor in tensors_of(best.file.model.graph)):
+        if best.file.has_external_data:
             Edit(best.file).save(destination)
         else:
             shutil.copyfile(best.file.path, destination)

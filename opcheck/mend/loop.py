@@ -139,7 +139,7 @@ def _objection(before: Trial, after: Trial) -> str:
     known = {each.finding.rule_id for each in before.failures}
     new = [f for f in after.failures if not f.op and f.finding.rule_id not in known]
     is_worse = before.is_right or (before.was_compared and not after.was_compared)
-    if is_worse or (after.export and after.export.blocked):
+    if is_worse or after.build.edits or (after.export and after.export.blocked):
         new = list(after.failures)
     if not new:
         return "" if after.failures and not is_worse else "it does not pass the check"

@@ -18,8 +18,8 @@ from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.call_search import CallRunners, CallSearch
 from opcheck.mend.formulations import formulations_for
 from opcheck.mend.plan import Plan
-from opcheck.mend.tools import Tools
 from opcheck.mend.refutation import Evidence, FailingNode
+from opcheck.mend.tools import Tools
 from opcheck.results import rules
 
 

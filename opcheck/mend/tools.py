@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from opcheck.config.options import Options
 from opcheck.isolation.modes import Modes
+from opcheck.onnx_graph import storage
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.progress import OnProgress, no_progress
 
@@ -61,9 +62,7 @@ class Tools:
 
     def save(self, model: ir.Model) -> Path:
         """Weights that were in a file of their own stay so."""
-        path, weights = self.new_path(), model.graph.initializers.values()
-        has_data = any(isinstance(each.const_value, ir.ExternalTensor) for each in weights)
-        ir.save(model, path, external_data=f"{path.name}.data" if has_data else None)
+        storage.save(model, path := self.new_path(), external=bool(storage.data_files(model)))
         return path
 
     def discard(self, file: Path | None) -> None:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from opcheck.checks.file.pipeline import Examination
 from opcheck.checks.file.sides import Sides
-from opcheck.onnx_graph.file import OnnxFile
 from opcheck.checks.pipeline import Checked
 from opcheck.judge.outcome import Differs
 from opcheck.locate.blockers import Blocker
@@ -17,6 +16,7 @@ from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.tools import Tools
+from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.mending import Change

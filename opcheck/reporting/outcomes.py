@@ -1,9 +1,9 @@
 """In words: how much a narrow file loses, and what ``fix`` did."""
 
 from opcheck.reporting.summary import counted, shortened
-from opcheck.results.messages import sentence
 from opcheck.results.base import Number
 from opcheck.results.mending import Attempt, Change, Mending
+from opcheck.results.messages import sentence
 from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Result, Run
 
@@ -94,12 +94,14 @@ def price(mending: Mending) -> list[str]:
     return lines
 
 
-def fate(mending: Mending, file: str) -> str:
+def fate(mending: Mending, run: Run) -> str:
     limit = "The search ended at its time limit. " if mending.timed_out else ""
     if not mending.written:
-        return f"{limit}{file or 'The file'} was not written."
-    how = ", partly mended" if mending.unmended else "" if mending.changes else ", with no change"
-    return f"{limit}Wrote {file or 'the file'}{how}."
+        return f"{limit}{run.file or 'The file'} was not written."
+    how = "" if mending.changes else ", with no change"
+    if run.status:
+        how = ", which is still wrong" if run.status == 1 else ", which is not proven to be right"
+    return f"{limit}Wrote {run.file or 'the file'}{how}."
 
 
 def _milliseconds(seconds: float) -> str:

@@ -96,7 +96,7 @@ def _closing_lines(run: Run) -> Iterator[Line]:
         if mended := sum(bool(result.mended) for result in run.nodes):
             yield line(f"{counted(mended, 'node')} of the passes had to be mended.")
     elif run.mending:
-        yield line(" ".join([outcomes.fate(run.mending, run.file), *outcomes.price(run.mending)]))
+        yield line(" ".join([outcomes.fate(run.mending, run), *outcomes.price(run.mending)]))
     elif run.file:
         yield line(f"File: {run.file}")
     if run.baseline:

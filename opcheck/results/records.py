@@ -283,5 +283,7 @@ class Run(Record, frozen=True, kw_only=True):
         if self.errors:
             return 3
         compared = self.omitted_passes or any(r.verdict != "bypass" for r in self.results)
+        if self.mending and not (self.whole_model and self.whole_model.compared_on):
+            return 4
         unchecked = self.unfinished or not compared or not self.coverage
         return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

@@ -5,12 +5,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from opcheck.api.targets import Target
-from opcheck.checks.blocked.report import add_cure_for_sizes, check_blocked, explain_bad_input
+from opcheck.checks.blocked.report import check_blocked, explain_bad_input
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked, check_export
 from opcheck.checks.record import RunRecord
@@ -24,6 +21,9 @@ from opcheck.isolation.forking import can_fork
 from opcheck.isolation.helper import NotPortable
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Copies, Pristine, Request
+from opcheck.mend import advice
+from opcheck.mend.builder import Blocked
+from opcheck.mend.checking import plain_modes
 from opcheck.models.arrival import Arrival
 from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
 from opcheck.models.dynamo import DynamoRoute
@@ -52,10 +52,6 @@ def module_to_keep(target: Target, seed: int) -> tuple[ModuleRunner, list[Reques
     assert arguments is not None
     has_data = tensors.has_data([arguments, target.model.state_dict()])
     return ModuleRunner(target.model, arguments), ModuleOracle.first_requests(seed) * has_data
-
-
-class _Blocked(Exception):
-    """Capture or decomposition raised. Its arguments are the stage and the error."""
 
 
 @dataclass
@@ -98,7 +94,7 @@ class Checker:
                 progress.send_draft(joined([record.report() for record in records]))
             progress("Writing reproductions", 0, None)
             for checked, worker, record in checks:
-                with record.guard("writing reproductions"), _plain_modes():
+                with record.guard("writing reproductions"), plain_modes():
                     add_reproductions(checked, worker, record)
         return joined([record.report() for record in records])
 
@@ -106,18 +102,20 @@ class Checker:
         subject, made_up = self._subject, not self.in_users_process
         try:
             route = self._route(workers, record.options)
-        except _Blocked as blocked:
-            stage, error = blocked.args
-            return check_blocked(
-                subject, stage, error, workers[0], record, progress, goes_on=made_up
-            )
-        with _plain_modes():
+        except Blocked as blocked:
+            how = blocked.stage, blocked.error, workers[0], record, progress
+            checked, blockers = check_blocked(subject, *how, goes_on=made_up)
+            if made_up:
+                progress("Trying cures", 0, None)
+                advice.add_cure(checked, record, blocked, blockers)
+            return checked
+        with plain_modes():
             checked = check_export(
                 subject, route, workers[0], record, progress, self.pristine, made_up_inputs=made_up
             )
         if record.input_error:
             explain_bad_input(subject, record)
-        add_cure_for_sizes(checked, record)
+        advice.add_cure(checked, record)
         return checked
 
     def _route(self, workers: Sequence[Worker], options: Options) -> Route:
@@ -141,17 +139,17 @@ class Checker:
             return graphs
         try:
             if self.raised and graphs.is_watched:
-                raise _Blocked("decomposition" if graphs.captured else "capture", self.raised)
+                raise Blocked("decomposition" if graphs.captured else "capture", self.raised)
             with _step("capture"):
                 graphs.captured = subject.exporter.capture(subject.model, subject.args)
             with _step("decomposition"):
                 graphs.decomposed = subject.exporter.decompose(graphs.captured)
-        except _Blocked as blocked:
+        except Blocked as blocked:
             if isinstance(self._shipment, Exception):
                 raise self._shipment from None
             if isinstance(self._shipment, Path):  # The real export got through.
-                self._cannot_repeat = root_cause(blocked.args[1])
-                raise blocked.args[1] from None
+                self._cannot_repeat = root_cause(blocked.error)
+                raise blocked.error from None
             raise
         return graphs
 
@@ -168,11 +166,4 @@ def _step(stage: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise _Blocked(stage, error) from error
-
-
-@contextlib.contextmanager
-def _plain_modes() -> Iterator[Any]:
-    """A graph has its casts written out, and needs no gradients."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
+        raise Blocked(stage, error) from error

@@ -1,17 +1,21 @@
 """The side of ``fix`` that works apart from the user's process."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from opcheck.api.child.checker import module_to_keep, subject_of
 from opcheck.api.targets import Target
-from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.exporter import compat
 from opcheck.isolation.forking import can_fork
 from opcheck.isolation.link import Link
-from opcheck.isolation.snapshot import Copies, Pristine, Snapshot
-from opcheck.mend.search import Outcome, Search
+from opcheck.isolation.snapshot import Copies, Snapshot
+from opcheck.mend.build import Build
+from opcheck.mend.checking import ExportCheck
+from opcheck.mend.exports import Outcome, mend_export
+from opcheck.mend.tools import Tools
+from opcheck.models.subject import Subject
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, root_cause
 
@@ -20,21 +24,27 @@ def mend(target: Target, options: Options, file: Path, link: Link) -> Outcome:
     """Writes only under the file's folder."""
     compat.leave_export()
     subject = subject_of(target)
+    if not target.is_traced:
+        _require_example(subject)
+    with contextlib.ExitStack() as stack:
+
+        def keep(subject: Subject) -> Snapshot | Copies | None:
+            settings = subject.exporter.settings
+            own = replace(target, model=subject.model, args=subject.args, export_kwargs=settings)
+            if subject.is_module and can_fork():
+                return stack.enter_context(Snapshot(lambda: module_to_keep(own, options.seed)))
+            return Copies(module_to_keep(own, options.seed)[0]) if subject.is_module else None
+
+        worker = stack.enter_context(Worker(options.runtime, options.runtime_settings))
+        tools = Tools(options, worker, file, link)
+        check = ExportCheck(subject, str(target.name), target.origin, tools, keep)
+        return mend_export(Build(subject, inputs=tuple(options.inputs)), check, link)
+
+
+def _require_example(subject: Subject) -> None:
     try:
         arguments = subject.arguments
     except Exception as error:
         raise InputError(f"torch.onnx.export raises {root_cause(error)}") from error
     if arguments is None:
         raise InputError("fix needs example inputs, and this exported program has kept none.")
-
-    def new_record() -> RunRecord:
-        return RunRecord(str(target.name), options, target.origin, target.export_kwargs)
-
-    with contextlib.ExitStack() as stack:
-        pristine: Pristine | None = None
-        if subject.is_module and can_fork():
-            pristine = stack.enter_context(Snapshot(lambda: module_to_keep(target, options.seed)))
-        elif subject.is_module:
-            pristine = Copies(module_to_keep(target, options.seed)[0])
-        worker = stack.enter_context(Worker(options.runtime, options.runtime_settings))
-        return Search(subject, new_record, worker, pristine, file, link).run()

@@ -25,7 +25,7 @@ from opcheck.support.errors import InputError
 from opcheck.support.files import require_writable
 
 if TYPE_CHECKING:
-    from opcheck.mend.search import Outcome
+    from opcheck.mend.exports import Outcome
 
 
 def fix_target(
@@ -84,27 +84,20 @@ def mend_export(
 
 def mended(target: Target, options: Options, file: Path) -> "Outcome":
     """Writes only under the file's folder, and in that only files of its name."""
-    from opcheck.api.mending import other_exporter
-
     options = with_example(options)
     if target.file:
-        from opcheck.mend.shipped.search import mend_file
+        from opcheck.mend.files import mend_file
 
         report = launch(partial(mend_file, target.file_check(), options, file), target, options)
         return report, file if file.is_file() else None
     _require_mendable(target, options)
-    if target.is_traced:
-        return other_exporter.mended(target, options, file, _searched)
-    return other_exporter.traced_instead(target, options, file, _searched(target, options, file))
+    portable = target.with_settings(f=None)
 
-
-def _searched(target: Target, options: Options, file: Path) -> "Outcome":
     def work(link: Any) -> "Outcome":
         from opcheck.api.child.mender import mend
 
         return mend(portable, options, file, link)
 
-    portable = target.with_settings(f=None)
     outcome = launch(work, portable, options)
     return (require_good_input(outcome), None) if isinstance(outcome, Report) else outcome
 

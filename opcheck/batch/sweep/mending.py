@@ -11,9 +11,9 @@ from opcheck.fx.graph import Site
 from opcheck.inputs.shapes import DynamicAxes
 from opcheck.mend import changes
 from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.node_search import NodeSearch
 from opcheck.mend.remedies import graph
 from opcheck.mend.tools import OutOfTime, Tools
-from opcheck.mend.node_search import NodeSearch
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.results import messages, rules
 from opcheck.results.records import Result

@@ -3,15 +3,11 @@
 import dataclasses
 import inspect
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-
-from msgspec.structs import replace
+from collections.abc import Callable, Iterator
 
 from opcheck.checks.blocked import inputs
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
 from opcheck.checks.blocked.rescue import Part, Rescue
-from opcheck.checks.cases import Case
-from opcheck.checks.model.sizes import is_of_size
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked
@@ -20,12 +16,11 @@ from opcheck.config.options import Options
 from opcheck.exporter import fx_packing
 from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.exporter.observed import InputAxis
-from opcheck.exporter.private import pytree
 from opcheck.fx import source, tensors
 from opcheck.judge.outcome import Differs
 from opcheck.locate import blockers
 from opcheck.locate.blockers import Blocker, Kind
-from opcheck.locate.failure import Failure, changed, party_of
+from opcheck.locate.failure import Failure, party_of
 from opcheck.models.by_module import EagerRun, run_eagerly
 from opcheck.models.candidates import TIMES_NODE_TIMEOUT
 from opcheck.models.dynamo import OnnxLowering

@@ -1,4 +1,4 @@
-"""Every remedy of ``fix``. For each failure they are asked in this order, so the mildest is first."""
+"""Every remedy of ``fix``. For each failure they are asked in this order, mildest first."""
 
 from opcheck.mend.remedies import arguments, graph, nodes, optimizer, other_exporter
 from opcheck.mend.shipped import remedies as shipped

@@ -60,7 +60,9 @@ def another_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]
 def strict_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     if _is_of_capture(failure, trial):
         snippet = "torch.onnx.export(torch.export.export(..., strict=True), ...)"
-        build = trial.build.planned("captured with torch.export's strict=True", snippet, strict=True)
+        build = trial.build.planned(
+            "captured with torch.export's strict=True", snippet, strict=True
+        )
         cure = f"{STRICT}, and that program as the model"
         yield _if_captured(replace(build, cure=cure), failure, trial)
 

@@ -1,5 +1,6 @@
 """For a model whose nodes are each right: the optimizer, the runtime's fusions, untrue claims."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -48,7 +49,9 @@ def true_shapes(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     if failure.finding.rule_id != rules.UNTRUE_SHAPE.id or not trial.export:
         return
     route, axes = trial.export.checked.route, trial.export.checked.axes
-    assert route and axes and isinstance(shipped := route.shipped(), OnnxCandidate)
+    assert route and axes
+    if not isinstance(shipped := route.shipped(), OnnxCandidate):
+        return
     example = trial.export.builder.example() or []
     resized = [axes.resize(example, each) for aims in axes.other_sizes() for each in aims[:2]]
     untrue: set[declared_shapes.OutputAxis] = set()
@@ -72,8 +75,8 @@ class _Search:
     """Tries a plan on the failure's own case, which is far cheaper than a check."""
 
     def __init__(self, failure: Failure, trial: Trial, level: Optimization) -> None:
-        assert trial.export and isinstance(route := trial.export.checked.route, DynamoRoute)
-        self._failure, self._level, self._host = failure, level, route.host
+        assert trial.export and isinstance(trial.export.checked.route, DynamoRoute)
+        self._failure, self._level, self._host = failure, level, trial.export.checked.route.host
         self._build, self._builder, self._tools = trial.build, trial.export.builder, trial.tools
 
     def if_right(self, build: Build) -> Build | Refusal:
@@ -138,4 +141,5 @@ class _Search:
             return isinstance(self._failure.compare(candidate.at(self._level)), Match)
         finally:
             for path in candidate.path.parent.glob(f"{candidate.path.name}*"):
-                path.unlink()
+                with contextlib.suppress(PermissionError):  # Windows keeps a mapped file.
+                    path.unlink()

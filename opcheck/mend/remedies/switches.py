@@ -1,4 +1,4 @@
-"""Flipping a boolean argument. That may drop outputs, so it is only advice, and no part of ``fix``."""
+"""Flipping a boolean argument. That may drop outputs, so ``fix`` only offers it."""
 
 import contextlib
 import functools

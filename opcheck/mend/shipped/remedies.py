@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx import helper
-
 from opcheck.checks.file import whole_file
 from opcheck.checks.file.comparison import Comparison, Judged
 from opcheck.locate.failure import Failure
@@ -37,7 +35,7 @@ def barriers(failure: Failure, trial: Trial) -> Iterator[Build]:
             read = {name for node in nodes for name in node.inputs}
             for name in (name for node in nodes for name in node.outputs if name in read):
                 edit, label = Edit(trial.shipped.file), f"{graft.MARK}_Max_{name}"
-                edit.nodes.append(helper.make_node("Max", [edit.disown(name)], [name], label))
+                edit.add("Max", [edit.disown(name)], [name], label)
                 yield _edited(trial, edit, _BARRED, [nodes])
 
 
