@@ -128,7 +128,7 @@ def place_of(failure: Failure) -> tuple[str, Location | None]:
 
 
 def _objection(before: Trial, after: Trial) -> str:
-    """Against keeping a build. One that is still wrong may only show faults that were there."""
+    """Against keeping a build. One that is still wrong needs fewer faults, and none of a new kind."""
     [run] = after.report.runs
     if after.is_right:
         return ""
@@ -138,14 +138,15 @@ def _objection(before: Trial, after: Trial) -> str:
         return f"it cannot be compared: {messages.why_bypassed(run.whole_model)}"
     known = {each.finding.rule_id for each in before.failures}
     new = [f for f in after.failures if not f.op and f.finding.rule_id not in known]
+    # The counts of an export's check and of a file's say nothing of each other.
+    is_alike = bool(after.export) == bool(before.export) and not after.build.edits
     is_worse = before.is_right or (before.was_compared and not after.was_compared)
-    if is_worse or after.build.edits or (after.export and after.export.blocked):
-        new = list(after.failures)
-    if not new:
-        return "" if after.failures and not is_worse else "it does not pass the check"
-    op, line = place_of(new[0])
-    where = f" at {line}" if line else ""
-    return f"then {op}{where} {messages.headline(new[0].finding)}"
+    if is_alike and not (new or is_worse) and 0 < len(after.failures) < len(before.failures):
+        return ""
+    for failure in new or after.failures:
+        op, line = place_of(failure)
+        return f"then {op}{f' at {line}' if line else ''} {messages.headline(failure.finding)}"
+    return "it does not pass the check"
 
 
 def _why_raised(means: str, error: Exception) -> str:
