@@ -128,7 +128,7 @@ def place_of(failure: Failure) -> tuple[str, Location | None]:
 
 
 def _objection(before: Trial, after: Trial) -> str:
-    """Against keeping a build. One that is still wrong needs fewer faults, and none of a new kind."""
+    """Against keeping a build. If still wrong, it needs fewer faults, and none of a new kind."""
     [run] = after.report.runs
     if after.is_right:
         return ""
@@ -145,7 +145,8 @@ def _objection(before: Trial, after: Trial) -> str:
         return ""
     for failure in new or after.failures:
         op, line = place_of(failure)
-        return f"then {op}{f' at {line}' if line else ''} {messages.headline(failure.finding)}"
+        where, what = f" at {line}" if line else "", messages.headline(failure.finding)
+        return f"then {op}{where} {what} {failure.finding.advice}".rstrip()
     return "it does not pass the check"
 
 

@@ -8,7 +8,7 @@ from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Result, Run
 
 _FEWEST_LISTED, _MOST_LISTED = 3, 8
-_LONGEST_REASON = 240
+_LONGEST_REASON = 400
 # A layer this far above the worst adds under a twentieth of its noise.
 _NEGLIGIBLE_DB = 13
 
