@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,9 +24,22 @@ class Modes:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Only in a process of opcheck's own."""
         torch.set_default_dtype(self.default_dtype)
+        _use_full_precision()
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.gradients))
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             yield
+
+
+def _use_full_precision() -> None:
+    """What trades digits for speed is not exported, and would only blur the reference."""
+    backends: Any = torch.backends
+    backends.fp32_precision = backends.cudnn.fp32_precision = "none"
+    # The older switches set the newer ones too, and torch raises where the two disagree.
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    backends.mkldnn.conv.fp32_precision = backends.mkldnn.rnn.fp32_precision = "ieee"
+    torch.set_flush_denormal(False)

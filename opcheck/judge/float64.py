@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Call, Slot
-from opcheck.fx.graph import Site, run_call
+from opcheck.fx.graph import run_call
 
 TO_DOUBLE = {
     **dict.fromkeys((*tensors.HALVES, torch.float32), torch.float64),
@@ -17,8 +17,6 @@ TO_DOUBLE = {
 }
 
 _SLICE_BYTES = 64 * 1024 * 1024
-# These read the bits of a float, so in another dtype they are another function.
-_BOUND_TO_DTYPE = ("aten.nextafter.default", "aten.view.dtype")
 # The axis of each argument, and of the output, along which an op works piece by piece.
 _SLICEABLE: dict[str, tuple[dict[str, int], int]] = {
     "aten.linear": ({"weight": 0, "bias": 0}, -1),
@@ -30,19 +28,13 @@ _SLICEABLE: dict[str, tuple[dict[str, int], int]] = {
 }
 
 
-def in_double(call: Call, values: Sequence[Any], nudge: float = 0.0) -> list[Any] | None:
-    """The used outputs, or None where there is no double kernel.
-
-    With a nudge, every float input is first moved by that share of itself, up or down.
-    """
-    if call.op in _BOUND_TO_DTYPE:
+def in_double(call: Call, values: Sequence[Any]) -> list[Any] | None:
+    """The used outputs, or None where there is no double kernel."""
+    if reads_bits(call):
         return None
     axis = _SLICEABLE.get(call.family, ({}, 0))[1]
     try:
-        pieces = [
-            call.select(run_in_double(call, [_nudged(value, nudge) for value in piece]))
-            for piece in _slices(call, values)
-        ]
+        pieces = [call.select(run_in_double(call, piece)) for piece in _slices(call, values)]
     except Exception:
         return None
     return pieces[0] if len(pieces) == 1 else [torch.cat([piece[0] for piece in pieces], axis)]
@@ -50,31 +42,22 @@ def in_double(call: Call, values: Sequence[Any], nudge: float = 0.0) -> list[Any
 
 def run_in_double(call: Call, values: Sequence[Any]) -> Any:
     promoted = _with_fixed_defaults(call).map_arguments(lambda a: tensors.cast(a, TO_DOUBLE))
-    return run_call(promoted, [tensors.cast(v, TO_DOUBLE) for v in values], evaluate_in_double)
+    return run_call(promoted, [tensors.cast(v, TO_DOUBLE) for v in values])
 
 
-def evaluate_in_double(site: Site, values: list[Any]) -> Any:
-    output = run_in_double(site.call, values)
-    # A factory without a dtype argument still gives float32.
-    return tensors.cast(output, TO_DOUBLE)
+def reads_bits(call: Call) -> bool:
+    """In another dtype, such an op is another function."""
+    return call.op == "aten.view.dtype" or call.family.startswith("aten.nextafter")
 
 
 def _with_fixed_defaults(call: Call) -> Call:
     """Spell out the defaults that would otherwise change with the dtype."""
-    if call.family not in ("aten.nan_to_num", "aten.rms_norm"):
+    if call.family.removesuffix("_") not in ("aten.nan_to_num", "aten.rms_norm"):
         return call
     limits = torch.finfo(call.inputs[0].dtype)
     defaults = {"posinf": limits.max, "neginf": limits.min, "eps": limits.eps}
     named = {key: defaults.get(key) if arg is None else arg for key, arg in call.named().items()}
     return replace(call, args=tuple(named.values()), kwargs={})
-
-
-def _nudged(value: Any, share: float) -> Any:
-    if not share or not tensors.is_inexact(value):
-        return value
-    generator = torch.Generator().manual_seed(value.numel())
-    signs = torch.randint(2, value.shape, dtype=torch.float64, generator=generator).mul_(2).sub_(1)
-    return tensors.cast(value.cpu(), TO_DOUBLE) * signs.mul_(share).add_(1)
 
 
 def _slices(call: Call, values: Sequence[Any]) -> Iterator[Sequence[Any]]:

@@ -20,6 +20,13 @@ NODE_FLOOR = {8: 100, 4: 100, 2: 4, 1: 1}
 """Units: room for another method of computing the op. Narrow floats are computed in float32."""
 NODE_TIMES_EAGER = 4
 """Times PyTorch's own error against float64: the runtime need not be better than PyTorch."""
+TIMES_BULK_ERROR = 3
+"""Times PyTorch's error on all but the JUMPING_SHARE: one element's error speaks for the others
+up to here. The largest of a million normal errors is below it; an ill-conditioned one is not."""
+TIMES_BULK = 10
+"""Times the size of all but the JUMPING_SHARE: the most that an elementwise op's rms counts for."""
+LEAST_CAPPED_SCALE = 1.0
+"""Absolute value: that cap goes no lower, since runtimes give tails only an absolute precision."""
 NODE_NUDGE = {8: 16, 4: 16, 2: 1, 1: 0}
 """Eps of each input: a sum that cancels may be off by as much as such a nudge moves it."""
 SLIGHT_TIMES_FLOOR = 20
@@ -49,6 +56,9 @@ TIMES_TYPICAL_MOVEMENT = 4
 """Standard deviations of an element's movement: sqrt(2 ln n) among n elements, if that is more."""
 TIMES_LARGEST_MOVEMENT = 2
 """Times the most that an element, or the whole output, was seen to move: few runs are made."""
+TIMES_OWN_MOVEMENT = 10
+"""Times an element's own movement: the most that its neighbours' absolute movement lends it. Four
+pushes underrate a deviation tenfold once in 5,000 times; a softmax's tail stays exact."""
 JUMPING_SHARE = 0.1
 """Share of the elements: those that move most are left out of what their neighbours may move."""
 HOPELESS_EXCESS = 30
@@ -58,7 +68,13 @@ RUNS_BEFORE_HOPELESS = 3
 OVERFLOW_TIMES_SHARE = 4
 """Times the output's share: how near a finite run must be to excuse PyTorch's own overflow."""
 LARGE_ERROR = 0.1
-"""Share of |element| + rms: an error that a user would notice, even if rounding explains it."""
+"""Share of |element| + the rms of its row or channel: an error that a user would notice."""
+FAINTEST_SLICE = 1e-3
+"""Share of the output's rms: a row or channel counts as no fainter. Scores beside boxes are not."""
+SAME_AS_A_RUN = 0.02
+"""Share of the same: a large error is proven harmless by a run of PyTorch that comes this near."""
+MOST_UNPROVEN_SHARE = 0.01
+"""Share of the elements: so few large errors are flips at a threshold, which no two runs share."""
 MOST_UNSTABLE_SHARE = 0.5
 """Share of the elements: with more large errors or flipped integers, a match would say nothing."""
 
@@ -79,8 +95,10 @@ SAMPLE_SIZE = 20_000
 
 # --- What rounding may do ---------------------------------------------------------------------
 
-DISTURBED_RUNS = 8
-"""Runs of the reference, in opposite pairs: each costs a call of the model."""
+DISTURBED_RUNS = 9
+"""Runs of the reference, one unrounded and four opposite pairs: each costs a call of the model."""
+STALE_MEMORY = 100
+"""Absolute value: what uninitialised memory holds in half of the runs. In the others it is 0."""
 FREE_EPS = 8
 """Eps of float32 or float64: the error of an op whose method is the runtime's choice."""
 TAIL_EPS = 2

@@ -16,15 +16,15 @@ from opcheck.judge.compare import (
     comparable,
     distance,
     largest,
-    magnitudes,
     outside_tolerance,
     widen,
     wrong_values,
 )
 from opcheck.judge.excuses import Excuse
+from opcheck.judge.movement import Movement
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.plateaus import Plateaus
-from opcheck.judge.scale import least_mean, local_scale
+from opcheck.judge.scale import local_scale, noticeable_scale
 from opcheck.judge.shortcuts import within_share_of_each
 from opcheck.results import rules
 
@@ -114,42 +114,46 @@ class OutputJudge:
         """Errors and movements are in units of each element's own scale."""
         relative = relative_allowance(expected.dtype)
         allowed: Tensor = torch.tensor(relative)
-        squares, most, longest = torch.zeros_like(error), torch.zeros_like(error), 0.0
+        movement, plateaus = Movement(unit), Plateaus(expected)
         overflowed = torch.zeros_like(error, dtype=torch.bool)
-        plateaus = Plateaus(expected)
-        # The largest of many scattered errors grows with their number.
-        times_typical = max(limits.TIMES_TYPICAL_MOVEMENT, math.sqrt(2 * math.log(error.numel())))
-        for count, other in enumerate(self._same_shaped(index, expected), 1):
+        nearest = torch.full_like(error, math.inf)
+        doubt = None
+        for other in self._same_shaped(index, expected):
+            nearest = nearest.minimum(gap := distance(actual, other))
             if not expected.isfinite().all():
                 # PyTorch overflows where a runtime that computes in a wider type does not.
-                near = (
-                    distance(actual, other)
-                    <= limits.OVERFLOW_TIMES_SHARE * relative * widen(other).abs()
-                )
+                near = gap <= limits.OVERFLOW_TIMES_SHARE * relative * widen(other).abs()
                 overflowed |= near & ~expected.isfinite() & other.isfinite()
                 error = error.masked_fill(overflowed, 0)
-            # Being pushed out of a function's domain says nothing about finite answers.
-            moved = (distance(other, expected) / unit).nan_to_num_(posinf=0).to(error.dtype)
-            squares += moved.square()
-            most, longest = most.maximum(moved), max(longest, float(moved.norm()))
-            typical = (squares / count).maximum(least_mean(_clipped(squares / count))).sqrt_()
-            allowed = relative + (times_typical * typical).maximum(
-                limits.TIMES_LARGEST_MOVEMENT * most
-            )
-            plateaus.observe(moved * unit)
+            moved = distance(other, expected).nan_to_num_(posinf=0)
+            movement.observe(moved)
+            plateaus.observe(moved)
+            allowed = relative + movement.allowed()
             held = plateaus.excused(error * unit, limits.TIMES_LARGEST_MOVEMENT)
             # Rounding errors scatter. If all are near their limit, they are something else.
             beyond = (error - relative).clamp_(min=0).masked_fill_(held, 0)
-            if float(beyond.norm()) > limits.TIMES_LARGEST_MOVEMENT * longest:
-                allowed = allowed.minimum(relative + _scaled_to(typical, longest))
+            if float(beyond.norm()) > limits.TIMES_LARGEST_MOVEMENT * movement.longest:
+                allowed = allowed.minimum(
+                    relative + _scaled_to(movement.typical(), movement.longest)
+                )
             needs_plateau = bool((held & (error > allowed)).any())
             allowed = torch.where(held, allowed.maximum(error), allowed)
             excess = largest(error / allowed)
             if excess <= 1:
-                (Excuse.PLATEAU if needs_plateau else Excuse.ROUNDING).use()
-                return _excused(index, error * unit, expected, bool(overflowed.any()))
-            if excess > limits.HOPELESS_EXCESS and count >= limits.RUNS_BEFORE_HOPELESS:
+                excuse = Excuse.PLATEAU if needs_plateau else Excuse.ROUNDING
+                if overflowed.any():
+                    Excuse.OVERFLOW_IN_PYTORCH.use()
+                    detail = f"output {index} overflows in PyTorch alone"
+                    return Inconclusive(rules.ILL_CONDITIONED, detail)
+                if isinstance(outcome := _excused(index, error * unit, nearest, expected), Match):
+                    excuse.use()
+                    return outcome
+                doubt = outcome  # A further run may give the very values.
+            elif movement.is_hopeless(excess):
                 break
+        if doubt:
+            Excuse.ROUNDING.use()
+            return doubt
         criterion = f"{relative:.2g} of its own scale, and what rounding moves PyTorch's output"
         return wrong_values(index, actual, expected, error * unit, allowed * unit, criterion)
 
@@ -203,25 +207,20 @@ class OutputJudge:
                 yield self._runs[position]
 
 
-def _clipped(squares: Tensor) -> Tensor:
-    """A few elements that jump must not excuse their neighbours."""
-    flat = squares.flatten()[:: max(1, squares.numel() // limits.SAMPLE_SIZE) | 1]
-    return squares.clamp(
-        max=flat.kthvalue(1 + int((len(flat) - 1) * (1 - limits.JUMPING_SHARE))).values
-    )
-
-
 def _scaled_to(typical: Tensor, norm: float) -> Tensor:
     return typical * (limits.TIMES_LARGEST_MOVEMENT * norm / max(float(typical.norm()), 1e-30))
 
 
-def _excused(index: int, error: Tensor, expected: Tensor, overflowed: bool) -> Outcome:
-    if overflowed:
-        Excuse.OVERFLOW_IN_PYTORCH.use()
-        return Inconclusive(rules.ILL_CONDITIONED, f"output {index} overflows in PyTorch alone")
-    sizes, rms = magnitudes(expected, expected.dtype)
-    large = float((error > limits.LARGE_ERROR * (sizes + rms)).float().mean())
-    return _unstable(index) if large > limits.MOST_UNSTABLE_SHARE else _MOVED if large else MATCH
+def _excused(index: int, error: Tensor, nearest: Tensor, expected: Tensor) -> Match | Inconclusive:
+    """That rounding could cause a large error is no proof that it did, unless a run gave it too."""
+    scale = noticeable_scale(expected)
+    large = error > limits.LARGE_ERROR * scale
+    unproven = large & (nearest > limits.SAME_AS_A_RUN * scale)
+    if large.float().mean() > limits.MOST_UNSTABLE_SHARE:
+        return _unstable(index)
+    if unproven.float().mean() > limits.MOST_UNPROVEN_SHARE:
+        return _unstable(index)
+    return _MOVED if large.any() else MATCH
 
 
 def _unstable(index: int) -> Inconclusive:

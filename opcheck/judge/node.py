@@ -1,7 +1,8 @@
 """Judging one node. docs/verdicts.md gives the method."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,13 @@ from opcheck.judge.compare import (
 )
 from opcheck.judge.excuses import Excuse
 from opcheck.judge.model import OutputJudge
+from opcheck.judge.movement import Movement
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
-from opcheck.judge.rounding import graph_noise
+from opcheck.judge.rounding import Disturbance, other_roundings
+from opcheck.judge.scale import quantile, without_outliers
 from opcheck.judge.shortcuts import within_share_of_rms
 from opcheck.judge.ties import settle_ties
 from opcheck.results import rules
-
-Doubles = Callable[[float], list[Any] | None]
 
 
 @dataclass(frozen=True)
@@ -64,45 +65,31 @@ def judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
         if op_traits.accumulates(call.family):
             return Inconclusive(rules.NO_VALID_INPUTS, "the inputs tried overflow in PyTorch")
         actual = [a.where(e.isfinite(), e) for a, e in zip(actual, expected, strict=True)]
-    return _judge_values(call, case.values, actual, expected, case.tolerance)
+    return _judge_values(case, actual, expected)
 
 
 def _judge_like_a_model(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
-    call, expected = case.call, case.call.select(case.output)
-    noise = functools.partial(
-        graph_noise, lambda evaluate: call.select(run_call(call, case.values, evaluate)), expected
-    )
-    return OutputJudge(expected, noise, tolerance=case.tolerance).compare(actual)
+    call = case.call
+    noise = functools.partial(other_roundings, lambda: call.select(run_call(call, case.values)))
+    return OutputJudge(call.select(case.output), noise, tolerance=case.tolerance).compare(actual)
 
 
 def _judge_values(
-    call: Call,
-    values: Sequence[Any],
-    actual: Sequence[Tensor],
-    expected: Sequence[Tensor],
-    tolerance: Tolerance | None,
+    case: NodeCase, actual: Sequence[Tensor], expected: Sequence[Tensor]
 ) -> Match | Differs:
     """The first wrong output. Shapes and dtypes match already."""
-
-    @functools.cache
-    def doubles(nudge: float) -> list[Any] | None:
-        if nudge and not op_traits.accumulates(call.family):
-            return None
-        return float64.in_double(call, values, nudge)
-
+    doubles = functools.cache(lambda: float64.in_double(case.call, case.values))
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        is_near = tolerance is None and within_share_of_rms(got, want, _near(torch.float32))
-        if is_near or torch.equal(got, want):
+        if torch.equal(got, want):
             continue
         if not want.is_floating_point():
             difference = wrong_values(index, got, want, distance(got, want), 0.0, "exact match")
-        elif tolerance is not None:
-            difference = outside_tolerance(index, got, want, tolerance)
+        elif case.tolerance is not None:
+            difference = outside_tolerance(index, got, want, case.tolerance)
             if difference == MATCH:
                 Excuse.USER_TOLERANCE.use()
         else:
-            summation = functools.partial(op_traits.summation_errors, call, values)
-            difference = _judge_floats(index, got, want, doubles, summation)
+            difference = _judge_floats(case, index, got, want, doubles)
         if isinstance(difference, Differs):
             return difference
     return MATCH
@@ -122,54 +109,68 @@ def _near(dtype: torch.dtype) -> float:
 
 
 def _judge_floats(
+    case: NodeCase,
     index: int,
     actual: Tensor,
     eager: Tensor,
-    doubles: Doubles,
-    summation: Callable[[], Tensor | None],
+    doubles: Callable[[], list[Any] | None],
 ) -> Match | Differs:
-    info, width = torch.finfo(eager.dtype), eager.element_size()
-    floor = limits.NODE_FLOOR[width]
+    most = without_outliers(eager) if op_traits.is_elementwise(case.call) else math.inf
+    near = _near(eager.dtype)
+    if within_share_of_rms(actual, eager, near, most):
+        return MATCH
     gap = distance(actual, eager)
     sizes, rms = magnitudes(eager, eager.dtype)
-
-    near = _near(eager.dtype)
+    rms = min(rms, most)
     if largest(gap) <= near * rms or not (gap > near * (sizes + rms)).any():
         return MATCH
     rtol, atol = limits.NODE_CLOSE.get(tensors.dtype_name(eager.dtype), (0.0, 0.0))
     if not (gap > atol * min(1.0, rms) + rtol * sizes).any():
         return MATCH
 
-    def in_double(nudge: float) -> Tensor | None:
-        outputs = doubles(nudge)
-        double = None if outputs is None else comparable(outputs[index], eager.double())
-        return double if double is not None and double.shape == eager.shape else None
-
-    exact = in_double(0.0)
-    truth = "eager PyTorch" if exact is None else "the float64 referee"
-    exact = eager.double() if exact is None else exact.double()
+    exact, truth = eager.double(), "eager PyTorch"
+    if (outputs := doubles()) and (
+        double := comparable(outputs[index], exact)
+    ).shape == exact.shape:
+        exact, truth = double.double(), "the float64 referee"
     sizes, rms = magnitudes(exact, eager.dtype)
+    info, floor = torch.finfo(eager.dtype), limits.NODE_FLOOR[eager.element_size()]
     # Below the smallest normal number, floats have no relative precision to ask for.
     smallest = info.tiny * (info.eps if eager.dtype == torch.float16 else 1)
-    unit = (info.eps * (sizes + rms)).clamp_(min=smallest)
+    unit = (info.eps * (sizes + min(rms, most))).clamp_(min=smallest)
     error = torch.minimum(distance(actual.double(), exact), gap.double())
 
-    def worst_units(other: Tensor) -> float:
-        return largest((distance(other.double(), exact) / unit).nan_to_num_(nan=0, posinf=0))
-
-    units = max(floor, limits.NODE_TIMES_EAGER * worst_units(eager))
-    excuse = Excuse.AS_EXACT_AS_PYTORCH
-    if (error > units * unit).any():
-        excuse = Excuse.CANCELLING_SUM
-        # A sum that cancels may be wrong by as much as rounding its terms would move it.
-        nudged = in_double(limits.NODE_NUDGE[width] * info.eps)
-        units = max(units, 0 if nudged is None else worst_units(nudged))
-        if (bound := summation()) is not None:
-            units = max(units, largest(bound / unit))
+    own = (distance(eager.double(), exact) / unit).nan_to_num_(nan=0, posinf=0)
+    bulk = limits.TIMES_BULK_ERROR * float(quantile(own, 1 - limits.JUMPING_SHARE))
+    units = (limits.NODE_TIMES_EAGER * own.clamp(min=min(largest(own), bulk))).clamp_(min=floor)
     if not (error > units * unit).any():
-        excuse.use()
+        Excuse.AS_EXACT_AS_PYTORCH.use()
         return MATCH
+    movement = Movement(unit)
+    for other in _rounded_otherwise(case, index, eager):
+        movement.observe(distance(other, eager))
+        units = units.maximum(movement.allowed())
+        if (excess := largest(error / (units * unit))) <= 1:
+            Excuse.CANCELLING_SUM.use()
+            return MATCH
+        if movement.is_hopeless(excess):
+            break
     imprecise = limits.SLIGHT_TIMES_FLOOR * floor * unit
     slight = not (error > imprecise.clamp_(min=atol * limits.SLIGHT_SHARE_OF_ATOL)).any()
-    criterion = f"{units:.0f} units of eps * (|expected| + rms), against {truth}"
+    criterion = f"{units.median():.0f} units of eps * (|expected| + rms), against {truth}"
     return wrong_values(index, actual, eager, error, units * unit, criterion, slight=slight)
+
+
+def _rounded_otherwise(case: NodeCase, index: int, eager: Tensor) -> Iterator[Tensor]:
+    """A sum that cancels may be wrong by as much as rounding its terms would move it."""
+    call, epsilons = case.call, limits.NODE_NUDGE[eager.element_size()]
+    for number in range(1, limits.DISTURBED_RUNS) if op_traits.accumulates(call.family) else ():
+        disturbance = Disturbance(number)
+        values = [disturbance.nudged(value, epsilons) for value in case.values]
+        try:
+            with disturbance.eagerly():
+                output = call.select(run_call(call, values))[index]
+        except Exception:  # A nudge left the op's domain.
+            continue
+        if (other := comparable(output, eager)).shape == eager.shape:
+            yield other

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
-from opcheck.fx.graph import run_call, subgraphs_of
+from opcheck.fx.graph import subgraphs_of
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -17,12 +17,15 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(f"{space}.{name}" for name in spelt for space in ("aten", "prims", "onnx"))
 
 
-_FOLDABLE = _ops("batch_norm native_batch_norm _native_batch_norm_legit_no_training")
+_FOLDABLE = _ops(
+    "batch_norm native_batch_norm _native_batch_norm_legit_no_training _batch_norm_no_update"
+    " cudnn_batch_norm"
+)
 _PLAIN_SUMS = _ops(
     "mm bmm addmm baddbmm addbmm mv addmv matmul linear conv#d convolution dot einsum sum cumsum"
     " mean avg_pool#d"
 )
-_ACCUMULATING = _PLAIN_SUMS | _ops(
+_OTHER_SUMS = _ops(
     "vdot bilinear _trilinear conv_transpose#d _convolution conv_tbc nansum nanmean logsumexp"
     " logcumsumexp var var_mean std std_mean norm linalg_norm linalg_vector_norm"
     " linalg_matrix_norm frobenius_norm renorm layer_norm native_layer_norm group_norm"
@@ -38,18 +41,25 @@ _ACCUMULATING = _PLAIN_SUMS | _ops(
     " grid_sampler_#d nll_loss nll_loss_forward nll_loss2d_forward cross_entropy_loss mse_loss"
     " l1_loss smooth_l1_loss huber_loss det logdet linalg_det _linalg_det prod cumprod cross"
     " linalg_cross scatter_add scatter_reduce index_add embedding_bag _embedding_bag"
-    " _embedding_bag_forward_only col2im _cdist_forward"
+    " _embedding_bag_forward_only col2im _cdist_forward _euclidean_dist _pdist_forward dist trace"
+    " affine_grid_generator binary_cross_entropy binary_cross_entropy_with_logits _cudnn_rnn"
+    " _transformer_encoder_layer_fwd"
 )
+_ACCUMULATING = _PLAIN_SUMS | _FOLDABLE | _OTHER_SUMS
 # Runtimes compute these to some absolute error, so a tail has no relative precision.
 _FLAT_TAILED = _ops(
     "sigmoid erf erfc special_erf special_erfc softplus log_sigmoid log_sigmoid_forward log log1p"
-    " expm1 elu celu selu sin cos hardsigmoid"
+    " expm1 elu celu selu sin cos hardsigmoid logit logaddexp logaddexp2"
 )
 _GATED = _ops("gelu silu mish hardswish")
-_APPROXIMATED = _FLAT_TAILED | _GATED | _ops("exp exp2 log2 log10 tanh pow rsqrt")
+_OTHER_CURVES = _ops(
+    "exp exp2 log2 log10 tanh pow rsqrt tan asin acos atan atan2 sinh cosh asinh acosh atanh sinc"
+    " xlogy glu polar angle"
+)
+_APPROXIMATED = _FLAT_TAILED | _GATED | _OTHER_CURVES
 _ARITHMETIC = _ops(
     "add sub rsub mul div true_divide reciprocal sqrt addcmul addcdiv lerp leaky_relu prelu"
-    " _to_copy to convert_element_type type_as"
+    " _to_copy to convert_element_type type_as _prelu_kernel addr hypot"
 )
 _STEPS = _ops(
     "round floor ceil trunc sign frac floor_divide remainder fmod fake_quantize_per_tensor_affine"
@@ -91,6 +101,18 @@ def is_opaque(call: Call) -> bool:
     return call.op.startswith("onnx_symbolic.")
 
 
+def may_break_ties(call: Call) -> bool:
+    """Whether the op may put equal elements in any order."""
+    if call.family not in ("aten.topk", "aten.sort") or call.named().get("stable"):
+        return False
+    return call.inputs[0].ndim > 0 and call.named().get("k") != 0
+
+
+def is_elementwise(call: Call) -> bool:
+    """Whether each element has its own terms, so that a huge one costs the others no precision."""
+    return torch.Tag.pointwise in getattr(call.target, "tags", ()) or is_plain_sum(call.family)
+
+
 def accumulates(family: str) -> bool:
     """Whether the op adds many terms, in an order that each runtime is free to choose."""
     return family in _ACCUMULATING
@@ -128,18 +150,6 @@ def decides(call: Call) -> bool:
         return False
     is_step = call.family in _STEPS or call.kwargs.get("rounding_mode") is not None
     return is_step or not all(map(tensors.is_inexact, outputs))
-
-
-def summation_errors(call: Call, values: Sequence[Any]) -> Tensor | None:
-    """For a plain sum, how far adding its terms one by one may be off: eps times their sizes."""
-    output = call.output
-    if not (is_plain_sum(call.family) and getattr(output, "is_floating_point", bool)()):
-        return None
-    sizes = [value.abs() if tensors.is_inexact(value) else value for value in values]
-    # Narrow floats are summed in float32.
-    eps = torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
-    total: Tensor = run_call(call, sizes)
-    return total.double().abs().nan_to_num_(nan=0, posinf=0) * eps
 
 
 def is_undefined(call: Call, values: Sequence[Any]) -> bool:

@@ -1,20 +1,36 @@
-"""Runs of a model in which only rounding, ties and stale memory change."""
+"""The one model of rounding: runs in which only rounding, ties and stale memory change."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from opcheck.exporter.private import TorchDispatchMode, pytree
+from opcheck.exporter.private import pytree
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
-from opcheck.fx.graph import Evaluate, Site, eager, run_call
-from opcheck.judge import float64, limits, op_traits
+from opcheck.fx.graph import Evaluate, eager
+from opcheck.fx.interception import Intercepted, plainly, written_by
+from opcheck.judge import limits, op_traits
 from opcheck.judge.compare import comparable, distance, magnitudes, widen
+from opcheck.judge.unrounded import Unrounded
 
 DISTURBED_RUNS = limits.DISTURBED_RUNS
+
+T = TypeVar("T")
+
+
+def other_roundings(run: Callable[[], T], computed_in: torch.dtype | None = None) -> Iterator[T]:
+    """What ``run``, which calls PyTorch, gives under each disturbance."""
+    for number in range(DISTURBED_RUNS):
+        try:
+            with Disturbance(number, computed_in).eagerly():
+                outputs = run()
+        except Exception:  # A nudge left an op's domain.
+            continue
+        yield outputs
 
 
 def graph_noise(
@@ -27,12 +43,7 @@ def graph_noise(
         calm = run(eager)
     except Exception:
         return
-    disturbed: list[Evaluate] = [Disturbance(n, computed_in) for n in range(DISTURBED_RUNS)]
-    for evaluate in (float64.evaluate_in_double, *disturbed):
-        try:
-            outputs = run(evaluate)
-        except Exception:  # An op has no double kernel, or a nudge left its domain.
-            continue
+    for outputs in other_roundings(lambda: run(eager), computed_in):
         if len(outputs) == len(calm) == len(expected):
             yield list(map(_moved, expected, calm, outputs))
 
@@ -55,70 +66,94 @@ def _moved(expected: Tensor, calm: Tensor, disturbed: Tensor) -> Tensor:
 
 
 class Disturbance:
-    """Rounds each op in another way. Runs come in pairs: what one push leaves, its opposite flips.
+    """One other way to round every op. Enter ``eagerly()`` round a module or a graph.
 
-    Call it on a graph's sites, or enter ``eagerly()`` round a module.
+    Number 0 rounds nothing, or only as ``computed_in`` does. The others push each result at random,
+    and come in pairs: a choice that one push leaves as it was, the opposite push flips.
     """
 
     def __init__(self, number: int, computed_in: torch.dtype | None = None) -> None:
-        """``computed_in`` is a narrow type that the runtime uses in place of float32."""
-        self._generator = torch.Generator().manual_seed(number // 2)
-        self._direction = -1 if number % 2 else 1
-        self._least_eps = torch.finfo(computed_in).eps if computed_in else 0.0
-
-    def __call__(self, site: Site, values: list[Any]) -> Any:
-        call = site.call
-        if call.family in ("aten.topk", "aten.sort") and not call.named().get("stable"):
-            return self._break_ties(call, values)
-        if op_traits.is_uninitialised(call):
-            return torch.full_like(run_call(call, values), 50 + 50 * self._direction)
-        return self.apply(call.family, values, lambda inputs: run_call(call, inputs, self))
+        """``computed_in`` is a narrow type that the other side uses in place of float32."""
+        self._generator = torch.Generator().manual_seed((number - 1) // 2 % 2**32)
+        self._direction = number and (1 if number % 2 else -1)
+        self._computed_in = computed_in
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        return _Disturbed(self)
+        return Intercepted(self._evaluate if self._direction or self._computed_in else Unrounded())
 
-    def apply(self, family: str, values: Sequence[Any], run: Callable[[list[Any]], Any]) -> Any:
-        if not values or not op_traits.rounds(family):
-            return run(list(values))
-        first, *others = values
-        is_free = op_traits.rounds_freely(family)
-        if is_free and _is_fractional(first):
-            first = self._nudged(first, limits.FREE_EPS * _wide_eps(first) * widen(first).abs())
-        if op_traits.is_foldable(family) and _is_narrow(first):
+    def nudged(self, value: Any, epsilons: float = 1) -> Any:
+        """A float tensor, with each element moved by up to this many of its last digits."""
+        if not _is_float(value):
+            return value
+        return self._pushed(value, epsilons * self._eps(value) * widen(value).abs())
+
+    def _evaluate(self, call: Call) -> Any:
+        if op_traits.is_uninitialised(call):
+            return plainly(call).fill_(limits.STALE_MEMORY * (self._direction > 0))
+        if not (written := written_by(call)):
+            return self._computed(call, call.family)
+        # Its arguments are replaced by nudged copies, so the results have to be written back.
+        returned = call.target._schema.returns
+        family = call.family.removesuffix("_")
+        if not op_traits.rounds(family) or len(written) != len(returned):
+            return plainly(call)
+        is_written = {id(each) for each in written}
+        apart = call.map_arguments(lambda a: a.clone() if id(a) in is_written else a)
+        results = tensors.tensors_in(self._computed(apart, family))
+        for target, result in zip(written, results, strict=True):
+            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+        return written[0] if len(written) == 1 else tuple(written)
+
+    def _computed(self, call: Call, family: str) -> Any:
+        if self._direction and op_traits.may_break_ties(call):
+            return self._break_ties(call)
+        if not call.args or not op_traits.rounds(family):
+            return pytree.tree_map(self._stored, plainly(call))
+        call = call.map_arguments(self._stored)
+        first, *others = call.args
+        terms = None
+        if op_traits.is_plain_sum(family):
+            terms = plainly(call.map_arguments(_size))
+        if op_traits.rounds_freely(family) and _is_fractional(first):
+            first = self._pushed(first, limits.FREE_EPS * _wide_eps(first) * widen(first).abs())
+        if op_traits.is_foldable(family) and self._eps(first) > _wide_eps(first):
             # The merged weights are rounded again, so their error does not shrink with the sum.
-            eps = torch.finfo(first.dtype).eps
-            first = self._nudged(first, eps * _channel_rms(first))
-            others = [self._nudged(x, eps * widen(x).abs()) if _is_narrow(x) else x for x in others]
-        output = run([first, *others])
+            first = self._pushed(first, self._eps(first) * _channel_rms(first))
+            if not op_traits.is_in_training(call):  # It would write to the copies.
+                others = list(map(self.nudged, others))
 
         def rounded(result: Any) -> Any:
             if not _is_fractional(result):
-                return result
+                return self._stored(result)
             sizes = magnitudes(result, result.dtype)[0]
-            reach = sizes * max(torch.finfo(result.dtype).eps, self._least_eps)
-            if op_traits.is_plain_sum(family):
-                terms = run([v.abs() if tensors.is_inexact(v) else v for v in values])
-                reach += _wide_eps(result) * magnitudes(terms, terms.dtype)[0]
-            elif op_traits.accumulates(family):
-                reach += limits.FREE_EPS * _wide_eps(result) * sizes.mean(-1, keepdim=True)
-            elif is_free:
-                tail = limits.TAIL_EPS * op_traits.tail_scale(family, first)
-                reach += _wide_eps(result) * (limits.FREE_EPS * sizes + tail)
-            return self._nudged(result, reach)
+            reach = self._eps(result) * sizes
+            reach += _wide_eps(result) * _freedom(family, first, sizes, terms)
+            return self._stored(self._pushed(result, reach))
 
+        output = plainly(replace(call, args=(first, *others)))
         return pytree.tree_map(lambda each: _as_parts(rounded, each), output)
 
-    def _nudged(self, value: Tensor, reach: Tensor) -> Tensor:
-        shares = torch.rand(value.shape, generator=self._generator).mul_(2).sub_(1)
-        value = value.cpu()
-        moved = (value + reach.cpu() * shares.mul_(self._direction)).to(value.dtype)
+    def _eps(self, value: Tensor) -> float:
+        is_narrowed = self._computed_in and value.dtype == torch.float32
+        return torch.finfo((is_narrowed and self._computed_in) or value.dtype).eps
+
+    def _stored(self, value: Any) -> Any:
+        """As ``computed_in`` holds it. An overflow is a fault, and no rounding."""
+        if not (self._computed_in and _is_float(value) and value.dtype == torch.float32):
+            return value
+        narrow = value.to(self._computed_in).float()
+        return narrow.where(narrow.isfinite(), value)
+
+    def _pushed(self, value: Tensor, reach: Tensor) -> Tensor:
+        shares = torch.rand(value.shape, generator=self._generator, device="cpu").mul_(2).sub_(1)
+        moved = (value + reach * shares.mul_(self._direction).to(value.device)).to(value.dtype)
         # A mask at the dtype's limit must not become infinite.
         stays = ~(value.abs() < torch.finfo(value.dtype).max * limits.MASK_SHARE_OF_MAX)
         return torch.empty_like(value).copy_(torch.where(stays, value, moved))
 
-    def _break_ties(self, call: Call, values: list[Any]) -> tuple[Tensor, Tensor]:
+    def _break_ties(self, call: Call) -> tuple[Tensor, Tensor]:
         """Let the first of equal elements win, or the last."""
-        arguments = call.named(values)
+        arguments = call.named()
         source, dim = arguments["self"], arguments["dim"]
         descending = arguments.get("largest", arguments.get("descending"))
         source = source if self._direction > 0 else source.flip(dim)
@@ -135,38 +170,41 @@ class Disturbance:
         return chosen
 
 
-class _Disturbed(TorchDispatchMode):
-    supports_higher_order_operators = True
+def _freedom(family: str, first: Any, sizes: Tensor, terms: Any) -> Any:
+    """In eps of float32, in which narrow floats are computed: what the op's method may add."""
+    if terms is not None:
+        total = widen(terms.abs()).nan_to_num_(nan=0, posinf=0)
+        return total.unsqueeze(-1) if terms.is_complex() else total
+    if op_traits.accumulates(family):
+        return limits.FREE_EPS * sizes.mean(-1, keepdim=True)
+    if op_traits.rounds_freely(family):
+        return limits.FREE_EPS * sizes + limits.TAIL_EPS * op_traits.tail_scale(family, first)
+    return 0
 
-    def __init__(self, disturbance: Disturbance) -> None:
-        super().__init__()
-        self._disturbance = disturbance
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        schema = getattr(func, "_schema", None)
-        if schema is None or schema.is_mutable or func.is_view:
-            return func(*args, **(kwargs or {}))
-        family = str(func.overloadpacket)
-        return self._disturbance.apply(family, args, lambda inputs: func(*inputs, **(kwargs or {})))
+def _size(value: Any) -> Any:
+    return value.abs().to(value.dtype) if tensors.is_inexact(value) else value
 
 
 def _as_parts(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_complex():
-        return torch.view_as_complex(change(tensors.as_real(value).contiguous()))
+        return torch.view_as_complex(change(torch.view_as_real(value.resolve_conj()).contiguous()))
     return change(value)
 
 
 def _is_fractional(value: Any) -> bool:
     """A tensor of whole numbers is a mask or a count, which every runtime gets exactly."""
-    if not (isinstance(value, Tensor) and value.is_floating_point() and value.element_size() > 1):
+    if not _is_float(value):
         return False
     exact = 1 / torch.finfo(value.dtype).eps
     rounded = (value != value.round()) | ((value.abs() > exact) & value.isfinite())
     return bool(rounded.any())
 
 
-def _is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in tensors.HALVES
+def _is_float(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    return value.is_floating_point() and value.element_size() > 1
 
 
 def _channel_rms(value: Tensor) -> Tensor:

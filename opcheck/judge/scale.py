@@ -1,5 +1,7 @@
 """The scale on which each element of an output is judged: that of its own row and channel."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -15,25 +17,60 @@ def local_scale(expected: Tensor) -> tuple[Tensor, Tensor]:
     """
     sizes = magnitudes(expected, expected.dtype)[0]
     typical = sizes if (masked := _masked(sizes)) is None else sizes.masked_fill(masked, 0)
-    sample = typical.flatten()[:: max(1, typical.numel() // limits.SAMPLE_SIZE) | 1]
-    sample = sample[sample > 0]
+    sample = _nonzero_sample(typical)
     if not len(sample):
         return sizes, sizes.new_zeros(())
-    low = sample.kthvalue(1 + int(len(sample) * limits.LOW_QUANTILE)).values
-    top = largest(typical)
-    rms = least_mean((typical / top).square_()).sqrt_().mul_(top)
-    return sizes, rms.clamp_(max=low * limits.TIMES_LOW_QUANTILE)
+    low = quantile(sample, limits.LOW_QUANTILE)
+    return sizes, _least_rms(typical).clamp_(max=low * limits.TIMES_LOW_QUANTILE)
 
 
-def least_mean(values: Tensor) -> Tensor:
-    """For each element, the least mean of the whole, its row and its channel on any axis."""
+def noticeable_scale(expected: Tensor) -> Tensor:
+    """What an error must be a fair share of for a user to see it. Tails do not count."""
+    sizes = magnitudes(expected, expected.dtype)[0]
+    typical = sizes if (masked := _masked(sizes)) is None else sizes.masked_fill(masked, 0)
+    least = limits.FAINTEST_SLICE * magnitudes(typical, typical.dtype)[1]
+    return sizes + (_least_rms(typical).clamp_(min=least) if least else 0)
+
+
+def without_outliers(expected: Tensor) -> float:
+    """The most that the rms may count for, so that a few huge elements do not set the scale."""
+    sample = _nonzero_sample(magnitudes(_sample(expected), expected.dtype)[0])
+    bulk = float(quantile(sample, 1 - limits.JUMPING_SHARE)) if len(sample) else 0.0
+    return max(limits.LEAST_CAPPED_SCALE, limits.TIMES_BULK * bulk)
+
+
+def quantile(values: Tensor, share: float) -> Tensor:
+    sample = _sample(values)
+    return sample.kthvalue(1 + int((len(sample) - 1) * share)).values
+
+
+def least_mean(values: Tensor, counted: Tensor | None = None) -> Tensor:
+    """For each element, the least mean of the whole, its row and its channel on any axis.
+
+    ``counted`` marks the elements that count. The others must be 0.
+    """
+
+    def mean(axes: list[int]) -> Tensor:
+        means = values.mean(axes, keepdim=True)
+        return means if counted is None else means / counted.float().mean(axes, keepdim=True)
+
     axes = [axis for axis, size in enumerate(values.shape) if size > 1]
-    least = values.mean()
-    if len(axes) > 1:
-        for axis in axes:
-            least = least.minimum(values.mean([a for a in axes if a != axis], keepdim=True))
-        least = least.minimum(values.mean(axes[-1], keepdim=True))
-    return least
+    slices = [*([a for a in axes if a != axis] for axis in axes), axes[-1:]]
+    return functools.reduce(torch.minimum, map(mean, slices * (len(axes) > 1)), mean(axes))
+
+
+def _least_rms(sizes: Tensor) -> Tensor:
+    top = largest(sizes)
+    return least_mean((sizes / top).square_()).sqrt_().mul_(top)
+
+
+def _sample(values: Tensor) -> Tensor:
+    return values.flatten()[:: max(1, values.numel() // limits.SAMPLE_SIZE) | 1]
+
+
+def _nonzero_sample(sizes: Tensor) -> Tensor:
+    sample = _sample(sizes)
+    return sample[sample > 0]
 
 
 def _masked(sizes: Tensor) -> Tensor | None:

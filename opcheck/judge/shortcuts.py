@@ -14,7 +14,7 @@ _PIECE = 1 << 16
 _MARGIN = 0.99
 
 
-def within_share_of_rms(actual: Tensor, expected: Tensor, share: float) -> bool:
+def within_share_of_rms(actual: Tensor, expected: Tensor, share: float, most: float) -> bool:
     if not _suits(actual, expected):
         return False
     gaps, squares = zip(
@@ -22,7 +22,7 @@ def within_share_of_rms(actual: Tensor, expected: Tensor, share: float) -> bool:
         strict=True,
     )
     rms = math.sqrt(sum(map(float, squares)) / expected.numel())
-    return float(torch.stack(gaps).max()) <= _MARGIN * share * rms < math.inf
+    return float(torch.stack(gaps).max()) <= _MARGIN * share * min(rms, most) and rms < math.inf
 
 
 def within_share_of_each(actual: Tensor, expected: Tensor, share: float) -> bool:
