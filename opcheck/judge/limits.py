@@ -59,6 +59,8 @@ TIMES_LARGEST_MOVEMENT = 2
 TIMES_OWN_MOVEMENT = 10
 """Times an element's own movement: the most that its neighbours' absolute movement lends it. Four
 pushes underrate a deviation tenfold once in 5,000 times; a softmax's tail stays exact."""
+FEWEST_MOVING = 8
+"""Elements of a row or channel that a ReLU lets move: fewer are no sample of their neighbours."""
 JUMPING_SHARE = 0.1
 """Share of the elements: those that move most are left out of what their neighbours may move."""
 HOPELESS_EXCESS = 30

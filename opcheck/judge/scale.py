@@ -1,6 +1,6 @@
 """The scale on which each element of an output is judged: that of its own row and channel."""
 
-import functools
+import math
 
 import torch
 from torch import Tensor
@@ -47,16 +47,19 @@ def quantile(values: Tensor, share: float) -> Tensor:
 def least_mean(values: Tensor, counted: Tensor | None = None) -> Tensor:
     """For each element, the least mean of the whole, its row and its channel on any axis.
 
-    ``counted`` marks the elements that count. The others must be 0.
+    ``counted`` marks the elements that count, and the others must be 0. A slice in which that
+    leaves only a few says nothing.
     """
-
-    def mean(axes: list[int]) -> Tensor:
-        means = values.mean(axes, keepdim=True)
-        return means if counted is None else means / counted.float().mean(axes, keepdim=True)
-
     axes = [axis for axis, size in enumerate(values.shape) if size > 1]
     slices = [*([a for a in axes if a != axis] for axis in axes), axes[-1:]]
-    return functools.reduce(torch.minimum, map(mean, slices * (len(axes) > 1)), mean(axes))
+    least = values.mean() if counted is None else values.sum() / counted.sum()
+    for over in slices if len(axes) > 1 else ():
+        mean = values.mean(over, keepdim=True)
+        if counted is not None:
+            count, size = counted.sum(over, keepdim=True), values.numel() // mean.numel()
+            mean = (mean * size / count).where(count >= min(size, limits.FEWEST_MOVING), math.inf)
+        least = least.minimum(mean)
+    return least
 
 
 def _least_rms(sizes: Tensor) -> Tensor:
