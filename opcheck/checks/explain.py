@@ -1,28 +1,20 @@
 """What is worth its cost only once something has failed: exact lines, and the sizes that work."""
 
-import time
-
-from opcheck.checks.cases import Cases
-from opcheck.checks.model.sizes import SizeSearch, is_of_size
-from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.nodes.examination import Examination
-from opcheck.checks.oracle import Oracle
+from opcheck.checks.whole_model import WholeModel
 from opcheck.fx import source
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.cases import Cases
 from opcheck.locate.failure import Failure, changed
 from opcheck.locate.fx.bisect import MOST_SUSPECTS
 from opcheck.locate.fx.exact_lines import recapture
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.locate.size_search import is_of_size
+from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.subject import Subject
 from opcheck.runtimes.registry import OPENVINO_FX
 
 
 def explain(
-    subject: Subject,
-    nodes: Examination,
-    model: WholeModel | None,
-    axes: DynamicAxes,
-    oracle: Oracle | None,
+    subject: Subject, nodes: Examination, model: WholeModel | None, cases: Cases | None
 ) -> None:
     """Sharpens the stacks of the nodes at fault, and rewrites the whole model's failures."""
     failures, options = model.failures if model else [], nodes.options
@@ -36,16 +28,9 @@ def explain(
     seconds = options.timeout * TIMES_NODE_TIMEOUT
     again = recapture(subject, seconds, for_onnx=for_onnx, decompose=decompose)
     again.sharpen(sites)
-    if model is None or oracle is None:
-        return
-    maker = Cases(oracle, nodes.program, axes, options)
-    deadline = time.monotonic() + options.timeout
-    search = SizeSearch(maker, axes, model.outcome, again.guards, deadline)
-    explained: list[Failure] = []
-    for failure in failures:
-        exact = _repointed(failure)
-        explained += search.explained(exact) if failure is of_size else [exact]
-    model.failures = explained
+    if model and cases:
+        model.failures = list(map(_repointed, failures))
+        model.find_sizes_that_work(cases, again.guards)
 
 
 def _repointed(failure: Failure) -> Failure:

@@ -1,36 +1,46 @@
 """All checks of one graph on one runtime, in order."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from opcheck.checks.cases import Case, Cases
+import onnx_ir as ir
+
+from opcheck.checks import pitfalls
 from opcheck.checks.explain import explain
-from opcheck.checks.model import pitfalls
-from opcheck.checks.model.sizes import assumption_cases, bound_cases, doubled_cases
-from opcheck.checks.model.whole_model import WholeModel
 from opcheck.checks.nodes.activations import walk
 from opcheck.checks.nodes.examination import Examination
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.nodes.verdicts import Verdicts
-from opcheck.checks.oracle import ModuleOracle, Oracle, ProgramOracle
 from opcheck.checks.record import RunRecord
+from opcheck.checks.whole_model import WholeModel
 from opcheck.fx import source, tensors
 from opcheck.fx.describe import describe_program
+from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.inputs import edge
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.cases import Cases
+from opcheck.inputs.clues import ProgramClues
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.snapshot import Pristine
 from opcheck.judge import op_traits
+from opcheck.judge.case import Case
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.locate import blockers
 from opcheck.locate.failure import Failure, party_of
+from opcheck.locate.fx.locator import FxLocator
+from opcheck.locate.fx.on_case import traits_of
+from opcheck.locate.names import crossed_names
+from opcheck.models.candidates import OnnxCandidate
+from opcheck.models.comparison import Comparison
+from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import Rejected
 from opcheck.models.route import ExportFailure, Route
 from opcheck.models.subject import Subject
+from opcheck.onnx_graph.file import name_of
 from opcheck.results import messages, rules
+from opcheck.results.records import Finding
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.progress import OnProgress, no_progress
@@ -99,28 +109,38 @@ class _Pipeline:
         self._progress("Translating nodes", 0, None)
         nodes.find_untranslatable()
 
-        oracle, cases = None, None
-        sizes = self._assumed_sizes()
+        reference, cases, real, made_up = None, None, list[Case](), list[Case]()
         with record.guard("checking the nodes on real inputs"):
-            if oracle := self._oracle(pristine):
-                cases, sizes = self._walk_cases(oracle)
+            if reference := self._reference(pristine):
+                clues = ProgramClues(reference, self._program, self._axes, record.options)
+                real = self._walk_real_inputs(maker := Cases(clues, record.options))
+                cases = maker
         with record.guard("checking the nodes on made-up inputs"):
             if self._made_up_inputs:
-                MadeUpProbes(nodes, self._axes, self._progress).run(*sizes)
+                MadeUpProbes(nodes, self._axes, self._progress).run(*self._sizes_for_nodes(cases))
+                # The export may still be running, so there is time for the reference's part.
+                self._progress("Running the model on other inputs", 0, None)
+                made_up = list(cases.ordinary()) if cases else []
 
         model, failure = None, None
         with record.guard("waiting for the export"):
             shipped = self._route.shipped()
             failure = shipped if isinstance(shipped, ExportFailure) else None
-            if oracle and cases is not None and not failure:
-                model = WholeModel(self._route, oracle, nodes, record)
+            if reference and cases and not isinstance(shipped, ExportFailure):
+                traits, settings = traits_of(self._program), record.runtime.settings
+                comparison = Comparison(reference, traits, record.options, settings)
+                locator = FxLocator(self._route, comparison, self._failing_nodes, record)
+                model = WholeModel(shipped, comparison, locator, record)
         in_training = self._subject.is_module and self._subject.model.training
-        if model and oracle and cases:
+        if model and reference and cases:
             with record.guard("checking the whole model"):
-                self._check_model(model, oracle, cases)
+                self._progress("Comparing the whole model", 0, None)
+                unusual = cases.unusual() if self._made_up_inputs else ()
+                model.check(real, itertools.chain(made_up, unusual))
+                self._add_pitfalls(model, reference, cases)
         if explains:
             with record.guard("finding exact lines and sizes"):
-                explain(self._subject, nodes, model, self._axes, oracle)
+                explain(self._subject, nodes, model, cases)
 
         is_shipped = not (record.errors or record.input_error) or model or failure
         verdicts = Verdicts(
@@ -133,99 +153,100 @@ class _Pipeline:
         )
         record.results += map(verdicts.result, self._program.sites)
         failures = [each for site in self._program.sites for each in verdicts.failures(site)]
-        failures += self._conclude(model, oracle, failure, failures)
+        failures += self._conclude(model, cases, failure, failures)
         return Checked(self._subject, self._route, nodes, self._axes, failures)
 
-    def _oracle(self, pristine: Pristine | None) -> Oracle | None:
-        subject, program = self._subject, self._program
+    def _reference(self, pristine: Pristine | None) -> ModuleReference | None:
+        subject, program, options = self._subject, self._program, self._record.options
         arguments = subject.arguments
         if arguments is None or not program.has_weights or not tensors.has_data(arguments):
             return None
         why = "the module is not kept"
         if subject.is_module and self._made_up_inputs:
-            oracle = ModuleOracle(subject.model, arguments, pristine, program.onnx_outputs)
+            select = program.onnx_outputs
+            reference = ModuleReference(subject.model, arguments, options, pristine, select)
             try:
-                oracle.run_example()
+                assert reference.first_calls
             except Rejected as error:
                 # Some modules run only while they are exported. Their program still has an answer.
                 why, self._module_error = "the module raises", error.text
                 why += f" at {error.location}" if error.location else ""
             else:
-                return oracle
+                return reference
         elif subject.is_module:
             why = "the module cannot be run apart from your process"
         self._record.caveats.append(
             f"Capture was not checked: the exported program is the reference, since {why}."
         )
         # An edge program can be run only as plain aten.
-        is_given = not subject.is_module and self._record.options.runtime != OPENVINO_FX
-        return ProgramOracle(Program(subject.model) if is_given else program, arguments)
+        is_given = not subject.is_module and options.runtime != OPENVINO_FX
+        program = Program(subject.model) if is_given else program
+        return ModuleReference.of_program(program, arguments, options)
 
-    def _walk_cases(self, oracle: Oracle) -> tuple[Iterable[Case], list[list[Sizes]]]:
-        """All cases for the whole model, and the other and empty sizes that it accepts."""
-        maker = Cases(oracle, self._program, self._axes, self._record.options)
-        chosen = [*([maker.example()] if "example" in self._probes else []), *maker.user()]
-        others: list[Case] = []
-        if self._made_up_inputs and "example" in self._probes:
-            others = [*maker.repeats_apart(), *maker.other_values()]
-        self._route.expect([case.inputs for case in (*chosen[:_MOST_AHEAD], *others)])
-        done, total = itertools.count(1), len(chosen) * len(self._program.sites)
-        for case in chosen:
-            walk(
-                self._nodes,
-                case.inputs,
-                case.probe,
-                case.trigger,
-                on_node=lambda: self._progress("Checking nodes", next(done), total),
+    def _walk_real_inputs(self, cases: Cases) -> list[Case]:
+        real = [*[cases.example] * ("example" in self._probes), *cases.user()]
+        for case in real:
+            cases.reference.expected(case)
+        others = cases.other_values if self._made_up_inputs and "example" in self._probes else []
+        self._route.expect([case.inputs for case in (*real[:_MOST_AHEAD], *others)])
+        done, total = itertools.count(1), len(real) * len(self._program.sites)
+        for case in real:
+            walk(self._nodes, case, lambda: self._progress("Checking nodes", next(done), total))
+        return real
+
+    def _sizes_for_nodes(self, cases: Cases | None) -> list[list[Sizes]]:
+        """Other sizes, and empty ones. Without weights, no module can say which it takes."""
+        if cases is None:
+            aims = self._axes.other_sizes(), self._axes.empty_sizes()
+            return [[candidates[0] for candidates in each if candidates] for each in aims]
+        near = cases.sizes.near if "shapes" in self._probes else []
+        emptied = cases.sizes.emptied if "edge" in self._probes else []
+        return [[case.sizes for case in each if case.sizes] for each in (near, emptied)]
+
+    def _failing_nodes(self, case: Case, on_it_alone: bool) -> dict[Site, list[Finding]]:
+        observed = self._nodes.observed
+        sites = walk(self._nodes, case) if on_it_alone and not case.is_real else observed
+        failing = {
+            site: [f.finding for f in observed[site].failures if f.finding.probe == case.probe]
+            for site in sites
+        }
+        return {site: findings for site, findings in failing.items() if findings}
+
+    def _add_pitfalls(self, model: WholeModel, reference: ModuleReference, cases: Cases) -> None:
+        route, example = self._route, cases.example
+        if untried := self._axes.untried_bounds():
+            model.remarks[f"The export assumes {untried}. Larger sizes cost too much to try."] = (
+                None
             )
-        if not self._made_up_inputs:
-            return chosen, [[], []]
-
-        self._progress("Running the model on other inputs", 0, None)
-        resized = maker.resized("shapes", self._axes.other_sizes() * ("shapes" in self._probes))
-        emptied = maker.resized("edge", self._axes.empty_sizes() * ("edge" in self._probes))
-        bounds: list[Case] = []
-        if "shapes" in self._probes:
-            bounds += bound_cases(maker, self._axes, self._program)
-            bounds += doubled_cases(maker, self._axes, [*resized, *bounds])
-            bounds += assumption_cases(maker, self._axes, self._program, [*resized, *bounds])
-        self._record.caveats += maker.caveats
-        cases: Iterable[Case] = [*chosen, *others, *resized, *bounds]
-        if "edge" in self._probes:
-            cases = itertools.chain(cases, maker.edge_values(edge.edge_classes()), emptied)
-        elif "example" in self._probes and any(
-            edge.guards_against_zero(site.call) for site in self._program.sites
-        ):
-            cases = itertools.chain(cases, maker.edge_values(edge.ZEROS))
-        return cases, [[case.sizes for case in each if case.sizes] for each in (resized, emptied)]
-
-    def _assumed_sizes(self) -> list[list[Sizes]]:
-        """Without weights, there is no module to ask which sizes it accepts."""
-        aims = self._axes.other_sizes(), self._axes.empty_sizes()
-        return [[candidates[0] for candidates in each if candidates] for each in aims]
-
-    def _check_model(self, model: WholeModel, oracle: Oracle, cases: Iterable[Case]) -> None:
-        self._progress("Comparing the whole model", 0, None)
-        model.check(cases)
-        self._record.caveats += model.caveats()
-        if isinstance(oracle, ProgramOracle):
+        if not reference.is_the_module:
             why = "the module raises" if self._module_error else "the module is not kept"
             model.remarks[f"The exported program is the reference, since {why}"] = None
-        if untried := self._axes.untried_bounds():
-            remark = f"The export assumes {untried}. Larger sizes cost too much to try."
-            model.remarks = {remark: None, **model.remarks}
-        if isinstance(oracle, ModuleOracle):
-            is_wrong = any(each.finding.level == "error" for each in model.failures)
-            if in_training := pitfalls.training_mode(oracle, self._program, is_wrong):
-                model.failures = [in_training, *_not_caused_by_training(model.failures)]
-            else:
-                model.failures += pitfalls.module_pitfalls(oracle, self._route)
-        model.failures += pitfalls.missed_opset(self._route)
+        elif in_training := pitfalls.training_mode(reference, example, self._program):
+            model.failures = [in_training, *_not_caused_by_training(model.failures)]
+        else:
+            is_random = bool(traits_of(self._program).random)
+            others = cases.other_values if "example" in self._probes else []
+            model.failures += pitfalls.module_pitfalls(reference, example, others, is_random)
+            model.failures += pitfalls.ignored_symbolics(reference)
+        model.failures += pitfalls.missed_opset(route)
+        if isinstance(shipped := route.shipped(), OnnxCandidate):
+            model.failures += self._crossed_names(shipped.model.graph, reference)
+
+    def _crossed_names(self, graph: ir.Graph, reference: ModuleReference) -> Iterator[Failure]:
+        """Only names that the user gave can be crossed."""
+        settings, names = self._route.exporter.settings, reference.input_names
+        if settings.get("input_names"):
+            positions = self._program.onnx_inputs(range(len(names)))
+            held = dict(zip(map(name_of, graph.inputs), positions, strict=False))
+            yield from filter(None, [crossed_names("input", held, names)])
+        if settings.get("output_names") and len(graph.outputs) > 1:
+            held = {name_of(value): at for at, value in enumerate(graph.outputs)}
+            yield from filter(None, [crossed_names("output", held, reference.output_names)])
 
     def _conclude(
         self,
         model: WholeModel | None,
-        oracle: Oracle | None,
+        cases: Cases | None,
         failure: ExportFailure | None,
         node_failures: list[Failure],
     ) -> list[Failure]:
@@ -244,17 +265,11 @@ class _Pipeline:
             location = next(iter(failed.finding.suspect_locations), record.origin)
             record.results.append(messages.failed([failed.finding], "model", location=location))
             return [failed]
-        elif model and (model.failures or (model.verdict == "pass" and not record.errors)):
-            record.results.append(model.result(self._module_error))
+        elif model and cases and (model.failures or not (record.errors or record.input_error)):
+            model.enter_result(cases, self._module_error)
             return model.failures
         elif not (record.errors or record.input_error):
-            if model and model.has_doubts:
-                record.results.append(model.result())
-            elif oracle:
-                detail = "the chosen probes have none for the whole model"
-                record.bypass_model(Inconclusive(rules.NO_VALID_INPUTS, detail))
-            else:
-                record.bypass_model(Inconclusive(rules.NO_WEIGHTS))
+            record.bypass_model(Inconclusive(rules.NO_WEIGHTS))
         return []
 
 

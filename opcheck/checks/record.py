@@ -42,6 +42,8 @@ class RunRecord:
     results: list[Result] = field(default_factory=list)
     graph: tuple[GraphNode, ...] = ()
     caveats: list[str] = field(default_factory=list)
+    not_compared: bool = False
+    sizes_tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     input_error: str = ""
     excuses: Counter[str] = field(default_factory=Counter)
@@ -89,6 +91,8 @@ class RunRecord:
             options=json.loads(json.dumps(recorded, default=_plain)),
             seed=options.seed,
             root=os.getcwd(),
+            not_compared=self.not_compared,
+            sizes_tried=self.sizes_tried,
             errors=tuple(self.errors),
             input_error=self.input_error,
             caveats=tuple(dict.fromkeys([*self.caveats, *self.runtime.caveats])),

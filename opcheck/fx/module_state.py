@@ -3,20 +3,24 @@
 import collections
 import random
 import types
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
+
+from opcheck.fx import tensors
 
 StateMarks = dict[str, tuple[str, Any]]
 """By name: the kind (tensor, number or generator), and something that changes with the value."""
 
 _DEEPEST = 4
 _LONGEST = 64
+_LARGEST_READ = 4096
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
-def state_marks(model: torch.nn.Module) -> StateMarks:
+def state_marks(model: torch.nn.Module, only: Collection[str] | None = None) -> StateMarks:
     marks: StateMarks = {
         "Python's random": ("generator", hash(random.getstate())),
         "numpy.random": ("generator", str(np.random.get_state(legacy=False))),
@@ -25,13 +29,23 @@ def state_marks(model: torch.nn.Module) -> StateMarks:
         own = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
         stored = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
         for name, value in (*own.items(), *stored[0], *stored[1]):
-            _mark(f"{path}.{name}".lstrip("."), value, marks, _DEEPEST)
-    return marks
+            full = f"{path}.{name}".lstrip(".")
+            if only is None or any(each.startswith(full) for each in only):
+                _mark(full, value, marks, _DEEPEST)
+    return marks if only is None else {name: marks[name] for name in only if name in marks}
+
+
+def _mark_of(tensor: torch.Tensor) -> object:
+    """A write through ``.data`` leaves the version as it is, so a small tensor is read."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if is_plain and tensor.numel() <= _LARGEST_READ and not (tensor.is_meta or tensor.is_quantized):
+        return hash(tensors.to_array(tensor).tobytes())
+    return id(tensor), is_plain and tensor.data_ptr(), tensor.is_inference() or tensor._version
 
 
 def _mark(name: str, value: Any, marks: StateMarks, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        marks[name] = "tensor", (id(value), 0 if value.is_inference() else value._version)
+        marks[name] = "tensor", _mark_of(value)
     elif isinstance(value, bool | int | float | np.number):
         marks[name] = "number", repr(value)
     elif isinstance(value, np.random.Generator):

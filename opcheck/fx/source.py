@@ -54,7 +54,7 @@ def location_in(stack_trace: str) -> Location | None:
 def running_location(frame: FrameType | None) -> Location | None:
     """The innermost line of the model's own code that is running now."""
     frames = traceback.walk_stack(frame) if frame else ()
-    inner = (location_at(*each) for each in frames if _is_own(each[0].f_code.co_filename))
+    inner = (location_at(*each) for each in frames if is_own(each[0].f_code.co_filename))
     stack: list[Location] = []
     for location in inner:
         stack.append(location)
@@ -95,7 +95,7 @@ def location_of_error(error: BaseException) -> Location | None:
 def is_raised_by_model(error: BaseException) -> bool:
     """Rather than inside torch."""
     frames = traceback.extract_tb(error.__traceback__)
-    return bool(frames) and _is_own(frames[-1].filename)
+    return bool(frames) and is_own(frames[-1].filename)
 
 
 def live_stack() -> tuple[Location, ...]:
@@ -105,7 +105,7 @@ def live_stack() -> tuple[Location, ...]:
 
 def own_line(stack: Iterable[Location]) -> Location | None:
     """The innermost line of the model's code, not of a decorator or of a library that it calls."""
-    frames = [frame for frame in stack if _is_own(frame.path) and not _is_glue(frame)]
+    frames = [frame for frame in stack if is_own(frame.path) and not _is_glue(frame)]
     # A library may wrap a function in a module, whose forward then only hands on.
     frames = [f for f in frames if not (is_installed(f) and _HANDS_ON.search(f.code))] or frames
     forward = next((frame for frame in frames if frame.function == "forward"), None)
@@ -124,7 +124,7 @@ def origin_of(model: Any, builder: Location | None = None) -> Location | None:
     # Beyond opcheck's own command lies only what starts it.
     callers = itertools.takewhile(lambda place: not place.path.startswith(_COMMANDS), frames)
     forward = definition_of(getattr(model, "forward", None))
-    places = (place for place in [forward, builder, *callers] if place and _is_own(place.path))
+    places = (place for place in [forward, builder, *callers] if place and is_own(place.path))
     return next(places, None)
 
 
@@ -150,7 +150,7 @@ def _model_frames(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Location]
             return
         if isinstance(module := _generated_module(frame), torch.fx.GraphModule):
             yield from _stack_behind(module, linecache.getline(path, line))
-        elif _is_own(path) or (frame.f_code.co_name == "forward" and path.startswith(_LAYERS)):
+        elif is_own(path) or (frame.f_code.co_name == "forward" and path.startswith(_LAYERS)):
             location = location_at(frame, line)
             if not _is_glue(location):
                 yield location
@@ -190,7 +190,7 @@ def _location(path: str, line: int, function: str, code: str = "") -> Location:
     return Location(os.path.abspath(path), line, function, code.strip())
 
 
-def _is_own(path: str) -> bool:
+def is_own(path: str) -> bool:
     standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
     return not (path.startswith((_TORCH, _SYMPY, _OPCHECK)) or standard or _is_generated(path))
 

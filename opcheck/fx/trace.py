@@ -1,19 +1,12 @@
-"""The values inside a run of a graph or a module."""
+"""The values inside a run of a graph."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from opcheck.exporter.private import TorchDispatchMode
-from opcheck.fx import tensors
 from opcheck.fx.call import is_assertion
 from opcheck.fx.graph import Evaluate, Site, run_call
 from opcheck.fx.program import Program
-
-_SAMPLE_SIZE = 512
-_GLANCE = 8
 
 
 def without_assertions(site: Site, values: list[Any]) -> Any:
@@ -47,61 +40,3 @@ def values_at(
     with contextlib.suppress(_Finished):
         program.run(inputs, until_found)
     return [found[node] if node in found else found[node.args[0]][node.args[1]] for node in nodes]
-
-
-class Trace:
-    """A sample of every tensor that a right run computes."""
-
-    def __init__(self, relative: float) -> None:
-        self._relative = relative
-        self._samples: dict[tuple[int, ...], list[torch.Tensor]] = {}
-        self._glances: dict[tuple[int, ...], torch.Tensor] = {}
-
-    def evaluate(self, site: Site, values: list[Any]) -> Any:
-        return self._record(without_assertions(site, values))
-
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        return _Watching(self._record)
-
-    def holds(self, output: Any) -> bool:
-        return all(map(self._holds, tensors.tensors_in(output)[:1]))
-
-    def _record(self, output: Any) -> Any:
-        for tensor in tensors.tensors_in(output) if tensors.has_data(output) else ():
-            self._samples.setdefault(_shape(tensor), []).append(_sample(tensor))
-        return output
-
-    def _holds(self, tensor: torch.Tensor) -> bool:
-        """A glance at a few elements of all samples at once leaves few to read in full."""
-        shape, sample = _shape(tensor), _sample(tensor)
-        if shape not in self._samples:
-            return False
-        if shape not in self._glances:
-            self._glances[shape] = torch.stack([each[:_GLANCE] for each in self._samples[shape]])
-        sizes = sample.abs().where(sample.abs() < 1e30, 0)
-        allowed = self._relative * (sizes + sizes.square().mean().sqrt())
-        near = ((self._glances[shape] - sample[:_GLANCE]).abs() <= allowed[:_GLANCE]).all(1)
-        seen = (self._samples[shape][index] for index in near.nonzero().flatten().tolist())
-        return any(bool(((each - sample).abs() <= allowed).all()) for each in seen)
-
-
-class _Watching(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, record: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self._record = record
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._record(func(*args, **(kwargs or {})))
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    return (*tensor.shape, *[2] * tensor.is_complex())
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """With NaN and the infinities as numbers that only equal themselves."""
-    flat = tensors.as_real(tensor).flatten()
-    sample = flat[:: max(1, len(flat) // _SAMPLE_SIZE) | 1].to(torch.float64, copy=True)
-    return sample.nan_to_num_(nan=1e300, posinf=1e301, neginf=-1e301)

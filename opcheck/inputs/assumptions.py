@@ -12,7 +12,7 @@ import torch
 
 from opcheck.exporter.private import Mod, PythonMod, PythonPrinter
 from opcheck.fx.program import Program
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.symbols import Sizes, symbolic_parts
 
 _STEPS = (1, 2, 3, 4, 5, 6, 7, 8)

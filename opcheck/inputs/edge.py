@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
-from opcheck.fx.call import Call
 from opcheck.isolation.forking import can_fork
 
 Fill = Callable[[Tensor], Tensor]
@@ -146,18 +145,6 @@ _CLASSES: tuple[EdgeClass, ...] = (
     ),
 )
 _LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
-
-
-ZEROS = tuple(EdgeClass(kind.name, kind.floats) for kind in _CLASSES if "zeros" in kind.name)
-"""In floats alone: zeros among integers would empty masks, which is another matter."""
-
-
-def guards_against_zero(call: Call) -> bool:
-    """A term too small to change a number of size 1 shows that the author expects zeros."""
-    terms = (abs(each) for each in call.args if isinstance(each, float))
-    return call.family == "aten.add" and any(
-        0 < term < torch.finfo(torch.float32).eps for term in terms
-    )
 
 
 def edge_classes() -> tuple[EdgeClass, ...]:

@@ -25,6 +25,12 @@ class ImpossibleSizes(Exception):
     """The sizes chosen for a draw contradict each other."""
 
 
+def seed_with(*identity: object) -> None:
+    """So that what is drawn for one purpose does not depend on what was drawn before."""
+    digest = hashlib.sha256(repr(identity).encode()).digest()
+    torch.default_generator.manual_seed(int.from_bytes(digest[:7]))
+
+
 class Materializer:
     """Draws a call's inputs. It reseeds torch's global generator."""
 
@@ -54,8 +60,7 @@ class Materializer:
         ]
 
     def reseed(self, *identity: object) -> None:
-        digest = hashlib.sha256(repr((self._seed, *identity)).encode()).digest()
-        torch.default_generator.manual_seed(int.from_bytes(digest[:7]))
+        seed_with(self._seed, *identity)
 
     def domains(self, call: Call) -> dict[str, Domain]:
         """The domains of the arguments that hold tensors."""

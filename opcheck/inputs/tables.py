@@ -14,8 +14,8 @@ import torch
 from opcheck.fx import tensors
 from opcheck.models.pairing import Pairing
 from opcheck.models.reference import Reference
-from opcheck.models.trace import as_float, is_float
 from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.runtimes.protocol import Array
 

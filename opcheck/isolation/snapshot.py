@@ -34,6 +34,17 @@ class Copies:
         return isolated(lambda: function(self._value, *arguments), *limits or ())
 
 
+class Unchanging:
+    """A value that no call changes, and that needs no copy."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def call(self, *request: Any, limits: tuple[float, float] | None = None) -> Any:
+        run = functools.partial(request[0], self._value, *request[1:])
+        return isolated(run, *limits) if limits else run()
+
+
 class Snapshot:
     """A child that keeps the whole process as it is now, the generators included.
 
@@ -73,6 +84,6 @@ def _serve(prepare: Callable[[], tuple[Any, Iterable[Request]]], link: Link) -> 
             request, limits = link.receive()
         except EOFError:  # The check is over.
             return
-        is_key = all(isinstance(part, int) for part in request[1:])
+        is_key = all(isinstance(part, int) or callable(part) for part in request)
         found = ready.pop(request, None) if is_key else None
         link.serve(lambda _: found or answer(request, limits))  # noqa: B023

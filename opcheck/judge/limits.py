@@ -80,6 +80,56 @@ MOST_UNPROVEN_SHARE = 0.01
 MOST_UNSTABLE_SHARE = 0.5
 """Share of the elements: with more large errors or flipped integers, a match would say nothing."""
 
+# --- An output that is meant to differ --------------------------------------------------------
+
+HALF_DB = (20, 30)
+"""Decibels, for an error and a warning: right 16-bit files have 40 or more."""
+QUANTIZED_DB = (14, 20)
+"""Decibels, for an error and a warning: 14 is a fifth of the signal. Shipped int8 files have 17."""
+COLLAPSED_DB = 3
+"""Decibels: on made-up values, for which no file is calibrated, this much noise is a fault."""
+COLLAPSE_BY_DB = 20
+"""Decibels below the example's: the same, where that comes first."""
+ROUGHLY_EQUAL_DB = 60
+"""Decibels: two float32 outputs this near are the same output, and more says nothing."""
+CLEARLY_NEARER_DB = 10
+"""Decibels: another order of inputs must gain this, or the least wrong one would be blamed."""
+LOST_CHANNEL_DB, NEARLY_LOST_CHANNEL_DB = 6.0, 10.0
+"""Decibels, for an error and a warning: one ratio over a tensor hides a lost channel."""
+CHANNEL_GAP_DB = 20
+"""Decibels below its output: then a channel is lost, and not merely weak."""
+CHANNEL_ELEMENTS = 16
+"""Elements: with fewer, a channel's ratio is chance."""
+CHANNEL_PEAK = 0.05
+"""Share of the largest value, or of 1: nobody misses the score of a class that never occurs."""
+LEAST_LABELS = 16
+"""Labels that an output counts as at least: one in a handful may flip by the least rounding."""
+ADDITIVE_MASK = -1e4
+"""Value: the mildest that models add to hide a position. All below it mean the same."""
+ROUNDED_MASK = 0.9 * ADDITIVE_MASK
+"""Value: half precision may have rounded such a mask towards zero."""
+
+# --- The inputs that are tried ----------------------------------------------------------------
+
+REPEATED_CALLS, REPEATING_SECONDS = 64, 1.0
+"""Calls and seconds for which a module that goes on changing is watched for another answer."""
+LARGER_VALUES = 4
+"""Times the example's values: a clip, or a function's tail, may lie beyond all that it reaches."""
+LARGE_VALUE = 200
+"""Value: exp overflows float32 at 89, and sums of logits or raw pixels do get here."""
+FAR_GROWTH = 8
+"""Times the last size, for each step away from the example: a fault that starts at a size stays."""
+FAR_SIZE = 4100
+"""Size: where those steps end. Beyond it, only the numbers that the model holds are tried."""
+FAR_BUDGET = (1.0, 64e6)
+"""Seconds of the reference for all those steps, and bytes of one's inputs and outputs."""
+AIMED_BUDGET = (10.0, 512e6)
+"""The same, for one run at a declared bound, or at a number that the model holds."""
+COST_EXPONENT = 1.5
+"""Power of a size's growth that time is expected to grow by: between a layer's and attention's."""
+AIMED_SIZES = 8
+"""Runs for each kind of clue to a size that matters: the nearest to the example come first."""
+
 # --- An element's scale -----------------------------------------------------------------------
 
 LOW_QUANTILE = 0.1

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from opcheck.checks.cases import Case
 from opcheck.fx.graph import Site
+from opcheck.judge.case import Case
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
-from opcheck.models.candidates import Candidate
+from opcheck.models.model import Model
 from opcheck.results.records import Finding
 
 _MOST_TRIGGERS = 4
@@ -36,8 +36,8 @@ class Failure:
     """None for the whole model."""
     made_up: bool = False
     """Whether the case holds none of the user's values."""
-    compare: Callable[[Candidate], Outcome] | None = None
-    """For the whole model: judges any other candidate on the same case."""
+    compare: Callable[[Model], Outcome] | None = None
+    """For the whole model: judges any other model on the same case."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -54,10 +54,16 @@ def party_of(stage: str) -> str:
 
 
 def add_failure(failures: list[Failure], new: Failure) -> None:
-    """Keep one for each rule, stage and probe, naming the first few triggers."""
+    """Keep one for each rule, stage, probe and level, naming the first few triggers."""
 
     def kind(finding: Finding) -> tuple[object, ...]:
-        return finding.rule_id, finding.stage, finding.probe, finding.explained_by_nodes
+        return (
+            finding.rule_id,
+            finding.stage,
+            finding.probe,
+            finding.level,
+            finding.explained_by_nodes,
+        )
 
     for index, old in enumerate(failures):
         if kind(old.finding) == kind(new.finding):

@@ -22,7 +22,7 @@ from opcheck.mend.loop import Loop
 from opcheck.mend.remedies import arguments, graph, other_exporter, switches
 from opcheck.mend.tools import Tools
 from opcheck.mend.trial import Export, Remedy, Trial
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.results import messages
 from opcheck.results.cures import Cure
 from opcheck.runtimes.registry import OPENVINO_FX

@@ -28,8 +28,9 @@ from opcheck.mend.node_search import is_worth_mending
 from opcheck.mend.plan import entered
 from opcheck.mend.tools import Tools
 from opcheck.mend.trial import Export, Trial, failures_in
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
+from opcheck.models.candidates import Host
 from opcheck.models.dynamo import DynamoRoute
+from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.subject import Subject
 from opcheck.report import Report
 from opcheck.results import messages

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from opcheck.checks.model.declared_shapes import size_of
+from opcheck.checks.declared_shapes import size_of
 
 OutputAxis = tuple[int, int]
 

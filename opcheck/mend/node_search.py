@@ -10,7 +10,7 @@ from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.exporter import kept_calls
 from opcheck.fx.graph import Site
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.judge.node import NodeCase
 from opcheck.locate.failure import Failure
 from opcheck.mend import folding, refutation

@@ -16,8 +16,9 @@ from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.record import RunRecord
 from opcheck.fx.graph import Site, run_call
 from opcheck.fx.program import Program
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.symbols import Sizes, symbols_in
+from opcheck.judge.case import Case
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
 
@@ -67,6 +68,7 @@ class _Trial(Examination):
         case: NodeCase | None = None,
         trigger: str = "",
         made_up: bool = False,
+        is_ordinary: bool = False,
     ) -> None:
         if isinstance(outcome, Differs):
             found = self.failed.setdefault(sites[0], [])
@@ -101,7 +103,7 @@ def failing_nodes(
     trial = _Trial(program, runner, None)
     trial.find_untranslatable()
     for inputs in input_sets:
-        walk(trial, inputs, "example")
+        walk(trial, Case("example", [inputs], "real"))
     axes = DynamicAxes(program, {})
     examples = example_cases(trial, axes, input_sets[0], list(trial.failed))
     for site, example in examples.items():

@@ -1,4 +1,4 @@
-"""The things that can be held against a reference: each can be run, and cut off at a node."""
+"""The models that are made from a program, on its way to a runtime."""
 
 import contextlib
 import uuid
@@ -19,33 +19,15 @@ from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.fx.trace import without_assertions
 from opcheck.judge.outcome import Differs
+from opcheck.models.model import Model, as_difference
 from opcheck.results import rules
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause
 
-TIMES_NODE_TIMEOUT = 5
-"""A whole model gets this many times the seconds of a node."""
 
-_FAILURES = {
-    "error": (rules.RUNTIME_ERROR, "is rejected by the runtime"),
-    "missing-kernel": (rules.MISSING_KERNEL, "has no kernel in the runtime"),
-    "untranslatable": (rules.UNTRANSLATABLE, "cannot be converted by OpenVINO"),
-    "crash": (rules.CRASH, "crashes the runtime"),
-    "timeout": (rules.TIMEOUT, "does not finish in the runtime"),
-}
-
-
-def as_difference(failure: RuntimeFailure) -> Differs:
-    if failure.kind in ("crash", "timeout"):
-        return Differs(*_FAILURES[failure.kind], failure.text)
-    return Differs(*_FAILURES[failure.kind], quoted_error=failure.text)
-
-
-class Candidate(Protocol):
-    """Takes the leaves of the user's arguments, and gives the model's outputs or why it cannot."""
-
-    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs: ...
+class Candidate(Model, Protocol):
+    """A model that was made from a program, and so can be cut off at one of its nodes."""
 
     @property
     def computed(self) -> Collection[Node]:

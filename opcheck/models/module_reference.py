@@ -1,93 +1,170 @@
-"""A module or an exported program as the reference, run in eager mode."""
+"""A module or a program as the reference, run in eager mode."""
 
 import contextlib
 import inspect
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from opcheck.checks.oracle import ModuleOracle
 from opcheck.config.options import Options
 from opcheck.exporter.private import pytree
-from opcheck.exporter.steps import split_arguments
-from opcheck.fx import containers, source, tensors
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT
-from opcheck.models.module_runs import Conditions, ModuleRunner, Rejected
+from opcheck.exporter.steps import Arguments, split_arguments
+from opcheck.fx import containers, tensors
+from opcheck.fx.program import Program
+from opcheck.isolation.link import Died
+from opcheck.isolation.snapshot import Copies, Pristine, Unchanging
+from opcheck.judge import limits
+from opcheck.judge.case import Inputs, Origin, Outputs
+from opcheck.judge.outcome import Differs
+from opcheck.models.as_modules import Decomposed, Interpreted
+from opcheck.models.habits import Habits, habits_of
+from opcheck.models.model import TIMES_NODE_TIMEOUT
+from opcheck.models.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
 from opcheck.models.recording import Injector, Recorder, Recording
-from opcheck.models.reference import Disturbed, extends
+from opcheck.models.reference import Answer, Disturbed, Recipe, Reference, extends
 from opcheck.models.trace import Entry, Trace
-from opcheck.results.base import Location
+from opcheck.results import rules
 from opcheck.runtimes.protocol import Array
 from opcheck.support.errors import InputError
 
 
-class ModuleReference:
-    """Make it only in a process of opcheck's own: it may change the module's mode and device."""
+def _numbers(leaves: Sequence[Any]) -> list[Tensor]:
+    return [torch.as_tensor(leaf) for leaf in leaves if isinstance(leaf, Tensor | int | float)]
 
-    def __init__(self, model: Any, args: Any, kwargs: Any, options: Options, traced: bool) -> None:
-        self.caveats: list[str] = []
+
+class ModuleReference(Reference):
+    """Each run is on a fresh copy of the module."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        arguments: Arguments,
+        options: Options,
+        pristine: Pristine | None = None,
+        select: Callable[[Sequence[Any]], Outputs] = _numbers,
+    ) -> None:
+        """``select`` picks the outputs that count from the leaves that the module returns."""
+        super().__init__()
+        self.model, self.select = model, select
+        self.exportable = model.program if isinstance(model, Interpreted) else model
+        self.example, self._structure = pytree.tree_flatten(arguments)
+        self._options = options
+        paths = [path for path, _ in pytree.tree_flatten_with_path(arguments)[0]]
+        self.input_names = [_input_name(self.exportable, path) for path in paths]
+        self._keywords = list(arguments[1])
+        self._pristine = pristine or Copies(ModuleRunner(model, arguments))
+        self._conditions = Conditions.FROZEN
+
+    @classmethod
+    def of_program(cls, program: Program, arguments: Arguments, options: Options) -> Self:
+        """A graph as its own reference, which cannot show a fault of capture."""
+        model = Decomposed(program)
+        return cls(model, arguments, options, Unchanging(ModuleRunner(model, arguments)), list)
+
+    @classmethod
+    def for_a_file(cls, model: Any, args: Any, kwargs: Any, options: Options) -> Self:
+        """Only in a process of opcheck's own: it puts the module in eval mode."""
+        training = []
         if isinstance(model, torch.export.ExportedProgram):
             args, kwargs = _program_arguments(model, args, kwargs)
-            named = model.module()
-            model = _Interpreted(named)
-        else:
-            named = model
-            training = [each for each in model.modules() if getattr(each, "training", False)]
-            if any(map(_heeds_the_mode, training)):
-                self.caveats.append("The module is in training mode. It was compared in eval mode.")
-            if training:
-                model.eval()
+            model = Interpreted(model.module())
+        elif training := [each for each in model.modules() if getattr(each, "training", False)]:
+            model.eval()
         if not tensors.has_data([*model.parameters(), *model.buffers()]):
             raise InputError("The reference has no weights, so there is nothing to compare with.")
-        arguments = split_arguments(args, kwargs)
-        _look_into(arguments)
-        self.model, self.exportable = model, named
-        self.oracle = ModuleOracle(model, arguments, select=_numbers)
-        self.example = self.oracle.example
-        paths = [path for path, _ in pytree.tree_flatten_with_path(arguments)[0]]
-        self.input_names = [_input_name(named, path) for path in paths]
-        self.output_names: list[str] = []
-        held = tensors.tensors_in([*self.example, *model.parameters()])
-        self.computes_in_half = traced or any(each.dtype in tensors.HALVES for each in held)
-        self.limits = options.timeout * TIMES_NODE_TIMEOUT, options.memory_limit_gb
+        _look_into(arguments := split_arguments(args, kwargs))
+        reference = cls(model, arguments, options)
+        if any(map(_heeds_the_mode, training)):
+            reference.caveats.append(
+                "The module is in training mode. It was compared in eval mode."
+            )
+        for kind in reference._returned[1]:
+            containers.register(kind)
+        return reference
 
-    def run(self, inputs: Sequence[Any], made_up: bool = False) -> list[Tensor]:
-        if inputs is not self.example:
-            outputs: list[Tensor] = self.oracle.run(inputs, self.limits if made_up else None)
-            return outputs
-        if not self.output_names:
-            # The module may run only with gradients, which the oracle finds out below.
+    @property
+    def is_the_module(self) -> bool:
+        return self.exportable is self.model and not isinstance(self.model, Decomposed)
+
+    @cached_property
+    def first_calls(self) -> FirstCalls:
+        """Also finds the conditions under which the module runs. Raises ``Rejected`` if none do."""
+        errors = []
+        on_cpu = all(
+            t.is_cpu for t in tensors.tensors_in([*self.example, *self.model.parameters()])
+        )
+        for self._conditions in list(Conditions)[: 2 if on_cpu else None]:
+            try:
+                calls: FirstCalls = self.call(ModuleRunner.first_calls)
+            except Rejected as error:
+                errors.append(error)
+            else:
+                return calls
+        raise errors[-1]
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        names, count = self._returned[0], len(self.select(self.first_calls.outputs))
+        return names if len(names) == count else [""] * count
+
+    @cached_property
+    def habits(self) -> Habits:
+        with contextlib.suppress(Rejected):
+            habits: Habits = self.call(ModuleRunner.apply, self.example, habits_of)
+            return habits
+        return Habits()
+
+    def call(self, *request: Any, origin: Origin = "real") -> Any:
+        """Call a function that takes a ``ModuleRunner`` and the conditions first."""
+        if origin != "real" and self._conditions == Conditions.ON_ITS_DEVICE:
+            raise Rejected("a bad made-up index would poison the GPU's context")
+        # An unusual value may keep a loop going for ever, and there are many of them.
+        seconds = self._options.timeout * (1 if origin == "unusual" else TIMES_NODE_TIMEOUT)
+        bounds = None if origin == "real" else (seconds, self._options.memory_limit_gb)
+        return self._pristine.call(request[0], self._conditions, *request[1:], limits=bounds)
+
+    def draw(self, inputs: Inputs, seed: int) -> Outputs:
+        return self.select(self.call(ModuleRunner.seeded, inputs, seed))
+
+    def perturbed(
+        self, inputs: Inputs, computed_in: torch.dtype | None = None
+    ) -> Iterator[Outputs]:
+        for number in range(limits.DISTURBED_RUNS):
             with contextlib.suppress(Rejected):
-                self.output_names, kinds = self.oracle.call(ModuleRunner.apply, inputs, _returned)
-                for kind in kinds:
-                    containers.register(kind)
-        outputs = self.oracle.run_example()
-        if len(self.output_names) != len(outputs):
-            self.output_names = [""] * len(outputs)
-        return outputs
+                yield self.select(self.call(ModuleRunner.disturbed, inputs, number, computed_in))
 
-    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
-        return self.oracle.draw(inputs, seed)
-
-    def noise(self, inputs: Sequence[Any]) -> Iterable[Sequence[Any]]:
-        return self.oracle.noise(inputs)
+    def arguments(self, inputs: Inputs) -> Arguments:
+        arguments: Arguments = pytree.tree_unflatten(inputs, self._structure)
+        return arguments
 
     def leaves_of(self, input_set: Any) -> list[Any]:
+        """It is like ``args``, or a dict of keywords or of the leaves' names."""
         if isinstance(input_set, Mapping) and input_set.keys() == set(self.input_names):
             return [input_set[name] for name in self.input_names]
-        return self.oracle.leaves_of(input_set)
+        listed = isinstance(input_set, tuple | list)
+        args, kwargs = split_arguments(input_set if listed else (input_set,))
+        ordered = {key: kwargs[key] for key in (*self._keywords, *kwargs) if key in kwargs}
+        leaves, structure = pytree.tree_flatten((args, ordered))
+        if structure != self._structure:
+            example = self.arguments(self.example)
+            raise InputError(
+                f"it has {len(args)} positional arguments and the keywords {list(kwargs)}, where"
+                f" the example has {len(example[0])} and {self._keywords}, or it nests differently"
+            )
+        return leaves
 
-    def trace(self, inputs: Sequence[Any]) -> Trace:
-        recording: Recording = self.oracle.call(_record, inputs, self.limits[1] * 1e9)
+    def trace(self, inputs: Inputs) -> Trace:
+        recording: Recording = self.call(_record, inputs, self._options.memory_limit_gb * 1e9)
         return recording.as_trace(_weights(self.model))
 
-    def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed:
+    def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed:
         def run(errors: Mapping[Entry, Array]) -> list[Tensor]:
             by_key = {entry.key: error for entry, error in errors.items()}
-            return _numbers(self.oracle.call(_run_with_errors, inputs, by_key))
+            return _numbers(self.call(_run_with_errors, inputs, by_key))
 
         return run
 
@@ -95,34 +172,38 @@ class ModuleReference:
         held = _weights(self.model).values()
         return (tensors.to_array(each) for each in held if extends(each.shape, shape))
 
-    def weight(self, entry: Entry) -> Array:
-        return entry.value
+    def _answer_each(
+        self, sets: Sequence[Inputs], origin: Origin, recipe: Recipe | None
+    ) -> list[Answer]:
+        try:
+            calls = self.first_calls
+            if len(sets) == 1 and sets[0] is self.example:
+                return [Answer(self.select(calls.outputs), calls.seconds)]
+            # Only a module that keeps no state can do all of them on one copy.
+            if len(sets) == 1 or (calls.again is None and not calls.changed):
+                how = (
+                    (ModuleRunner.run_recipe, *recipe) if recipe else (ModuleRunner.run_each, sets)
+                )
+                return [
+                    Answer(out if isinstance(out, Differs) else self.select(out), seconds)
+                    for out, seconds in self.call(*how, origin=origin)
+                ]
+        except Rejected as error:
+            return [Answer(error.difference)] * len(sets)
+        except (Died, MemoryError) as error:
+            if origin == "real":
+                raise
+            if len(sets) == 1:
+                cause = str(error) or "it ran out of memory"
+                return [Answer(Differs(rules.CRASH, "gives no answer in PyTorch", cause))]
+        return [self._answer_each([inputs], origin, None)[0] for inputs in sets]
 
-
-class _Interpreted(torch.nn.Module):
-    """A program has no running modules and lines, but its nodes remember them."""
-
-    def __init__(self, program: torch.fx.GraphModule) -> None:
-        super().__init__()
-        self.program = program
-        self.running: list[torch.fx.Node] = []
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        running = self.running
-
-        class Noting(torch.fx.Interpreter):
-            def run_node(self, node: torch.fx.Node) -> Any:
-                running[:] = [node]
-                return super().run_node(node)
-
-        leaves = pytree.tree_leaves((args, kwargs))
-        outputs = Noting(self.program).run(*leaves, enable_io_processing=False)
-        return self.program.graph.process_outputs(outputs)
-
-    def place(self) -> tuple[str, Location | None]:
-        if not self.running or self.running[0].op == "output":
-            return "", None
-        return source.module_of(self.running[0]), source.location_of(self.running[0])
+    @cached_property
+    def _returned(self) -> tuple[list[str], list[type]]:
+        with contextlib.suppress(Rejected):  # It may run only with gradients.
+            found: tuple[list[str], list[type]] = self.call(ModuleRunner.apply, self.example, _look)
+            return found
+        return [], []
 
 
 def _heeds_the_mode(module: torch.nn.Module) -> bool:
@@ -136,7 +217,7 @@ def _record(
     runner: ModuleRunner, conditions: Conditions, inputs: Sequence[Any], most_bytes: float
 ) -> Recording:
     recorder = Recorder(_weights(runner.model), inputs, most_bytes)
-    if isinstance(runner.model, _Interpreted):
+    if isinstance(runner.model, Interpreted):
         recorder.place = runner.model.place
     else:
         recorder.follow_modules(runner.model)
@@ -152,7 +233,7 @@ def _run_with_errors(
         return runner.run(conditions, inputs)
 
 
-def _returned(model: Any, args: Any, kwargs: Any) -> tuple[list[str], list[type]]:
+def _look(model: Any, args: Any, kwargs: Any) -> tuple[list[str], list[type]]:
     """The names of the outputs, and the types of the objects that some of them are in."""
     returned = model(*args, **kwargs)
     kinds = _look_into(returned)
@@ -170,12 +251,8 @@ def _look_into(value: Any) -> list[type]:
     return kinds
 
 
-def _numbers(leaves: Sequence[Any]) -> list[Tensor]:
-    return [torch.as_tensor(leaf) for leaf in leaves if isinstance(leaf, Tensor | int | float)]
-
-
 def _weights(model: torch.nn.Module) -> dict[str, Tensor]:
-    owner = model.program if isinstance(model, _Interpreted) else model
+    owner = model.program if isinstance(model, Interpreted) else model
     return dict(itertools.chain(owner.named_parameters(), owner.named_buffers()))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,9 +16,12 @@ from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import source, tensors
 from opcheck.fx.module_state import StateMarks, state_marks
-from opcheck.fx.trace import Trace
-from opcheck.inputs.other_values import other_values
+from opcheck.judge import limits
+from opcheck.judge.case import Inputs
+from opcheck.judge.outcome import Differs
 from opcheck.judge.rounding import Disturbance
+from opcheck.models.reference import Answer
+from opcheck.results import rules
 from opcheck.results.base import Location
 from opcheck.support.errors import root_cause
 
@@ -29,6 +33,10 @@ class Rejected(Exception):
         super().__init__(text, location)
         self.text = text
         self.location = location
+
+    @property
+    def difference(self) -> Differs:
+        return Differs(rules.RUNTIME_ERROR, "raises in PyTorch", "", self.text)
 
 
 class Conditions(IntEnum):
@@ -42,11 +50,12 @@ class Conditions(IntEnum):
 
 @dataclass
 class FirstCalls:
-    """What calling the module twice on the example shows."""
+    """What calling the module again and again on the example shows."""
 
     outputs: list[Any]
     again: list[Any] | None = None
-    """The second call's outputs, if they are not the first's. Empty if that call raises."""
+    """A later call's outputs, if they are not the first's. Empty if that call raises."""
+    seconds: float = 0.0
     changed: StateMarks = field(default_factory=dict)
     symbolic: dict[str, Location | None] = field(default_factory=dict)
     """The autograd Functions with a ``symbolic`` method that it applied."""
@@ -85,32 +94,41 @@ class ModuleRunner:
             except Exception as error:
                 raise Rejected(root_cause(error), source.location_of_error(error)) from None
 
-    def run_each(self, conditions: Conditions, sets: Sequence[Sequence[Any]]) -> list[Any]:
-        answers = [None] * len(sets)
-        for index, inputs in enumerate(sets):
-            with contextlib.suppress(Rejected):
-                answers[index] = self.run(conditions, inputs)
+    def run_each(self, conditions: Conditions, sets: Sequence[Inputs]) -> list[Answer]:
+        """One call after the other, on the same copy."""
+        answers = []
+        for inputs in sets:
+            start = time.process_time()
+            try:
+                answers.append(Answer(self.run(conditions, inputs), time.process_time() - start))
+            except Rejected as error:
+                answers.append(Answer(error.difference))
         return answers
+
+    def run_recipe(self, conditions: Conditions, make: Any, *arguments: Any) -> list[Answer]:
+        return self.run_each(conditions, [case.inputs for case in make(self.example, *arguments)])
 
     def first_calls(self, conditions: Conditions) -> FirstCalls:
         self._prepare(conditions)
         before, torch_random = state_marks(self.model), torch.get_rng_state()
+        start = time.process_time()
         with _symbolic_functions() as symbolic:
             calls = FirstCalls(self.run(conditions, self.example), symbolic=symbolic)
-        after = state_marks(self.model)
-        calls.changed = {name: mark for name, mark in after.items() if before.get(name) != mark}
-        torch.set_rng_state(torch_random)
-        try:
-            again = self.run(conditions, self.example)
-        except Rejected:
-            again = []
-        is_same = len(again) == len(calls.outputs) and all(map(_same, again, calls.outputs))
-        calls.again = None if is_same else again
+        # A counter or a coin may give the first answer many times before it gives another.
+        for number in range(limits.REPEATED_CALLS):
+            after = state_marks(self.model)
+            changed = {name: mark for name, mark in after.items() if before.get(name) != mark}
+            calls.changed |= changed
+            if number and not (changed and time.process_time() - start < limits.REPEATING_SECONDS):
+                break
+            torch.set_rng_state(torch_random)
+            before, [(again, seconds)] = after, self.run_each(conditions, [self.example])
+            calls.seconds = seconds
+            again = [] if isinstance(again, Differs) else again
+            if len(again) != len(calls.outputs) or not all(map(_same, again, calls.outputs)):
+                calls.again = again
+                break
         return calls
-
-    def on_other_values(self, conditions: Conditions, seed: int, gentle: bool, number: int) -> Any:
-        inputs = next(itertools.islice(other_values(self.example, seed, gentle), number, None))
-        return self.run(conditions, inputs)
 
     def in_eval_mode(self, conditions: Conditions) -> Any:
         self.model.eval()
@@ -124,14 +142,9 @@ class ModuleRunner:
         torch.default_generator.manual_seed(seed)
         return self.run(conditions, inputs)
 
-    def disturbed(self, conditions: Conditions, inputs: Sequence[Any], number: int) -> Any:
-        with Disturbance(number).eagerly():
+    def disturbed(self, conditions: Conditions, inputs: Inputs, *how: Any) -> Any:
+        with Disturbance(*how).eagerly():
             return self.run(conditions, inputs)
-
-    def traced(self, conditions: Conditions, inputs: Sequence[Any], trace: Trace) -> Trace:
-        with contextlib.suppress(Rejected), trace.eagerly():
-            self.run(conditions, inputs)
-        return trace
 
     def _prepare(self, conditions: Conditions) -> None:
         for tensor in itertools.chain(self.model.parameters(), self.model.buffers()):

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,12 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
+from opcheck.judge.case import Inputs, Origin
+from opcheck.models.habits import Habits, habits_of_file
 from opcheck.models.made_up_inputs import inputs_from_shapes
+from opcheck.models.model import as_difference
 from opcheck.models.recording import TooMuchToRecord
-from opcheck.models.reference import Disturbed, extends
+from opcheck.models.reference import Answer, Disturbed, Recipe, Reference, extends
 from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import op_kinds, provenance
 from opcheck.onnx_graph.editing import Edit
@@ -28,16 +33,13 @@ _NUDGED_RUNS = 4
 _NUDGE_EPSILONS = 8
 
 
-class OnnxReference:
-    computes_in_half = False
-
+class OnnxReference(Reference):
     def __init__(self, runner: PieceRunner, given: Any, seed: int, most_bytes: float) -> None:
         """Without ``given`` inputs, they are made from the declared shapes."""
+        super().__init__()
         self._runner, self._most_bytes = runner, most_bytes
         self.file = file = runner.file
         self.input_names = file.input_names
-        self.output_names = file.output_names
-        self.caveats: list[str] = []
         try:
             runner.run_path(file.path, None, "none")
         except RuntimeFailure as failure:
@@ -50,14 +52,36 @@ class OnnxReference:
         except InputError as error:
             raise InputError(f"The example does not fit the reference: {error}.") from None
 
-    def run(self, inputs: Sequence[Any], made_up: bool = False) -> list[Tensor]:
+    @property
+    def output_names(self) -> list[str]:
+        return self.file.output_names
+
+    @cached_property
+    def habits(self) -> Habits:
+        return habits_of_file(self.file, {name: at for at, name in enumerate(self.input_names)})
+
+    def _answer_each(
+        self, sets: Sequence[Inputs], origin: Origin, recipe: Recipe | None
+    ) -> list[Answer]:
+        answers = []
+        for inputs in sets:
+            start = time.perf_counter()
+            try:
+                answers.append(Answer(self._run(inputs), time.perf_counter() - start))
+            except RuntimeFailure as failure:
+                answers.append(Answer(as_difference(failure)))
+        return answers
+
+    def _run(self, inputs: Inputs) -> list[Tensor]:
         outputs = self._runner.run_path(self.file.path, self._feeds(inputs), "none")
         return [tensors.from_array(output) for output in outputs]
 
     def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
-        return self.run(inputs)
+        return self._run(inputs)
 
-    def noise(self, inputs: Sequence[Any]) -> Iterator[list[Tensor]]:
+    def perturbed(
+        self, inputs: Inputs, computed_in: torch.dtype | None = None
+    ) -> Iterator[list[Tensor]]:
         """Every product is off by as much as another order of summing could make it."""
         trace = self.trace(inputs)
         products = [e for e in trace.entries if op_kinds.is_product(e.op) or e.op == "onnx.Softmax"]
@@ -108,7 +132,7 @@ class OnnxReference:
             for name, array in outputs.items():
                 entry = Entry(stepper.real(name, array), node.op, read, *place, name, reach=reach)
                 entries[name] = trace.add(entry)
-        for name, output in zip(self.output_names, self.run(inputs), strict=True):
+        for name, output in zip(self.output_names, self._run(inputs), strict=True):
             trace.outputs.append(entries.get(name) or trace.add(Entry(tensors.to_array(output))))
         return trace
 
@@ -174,7 +198,7 @@ class OnnxReference:
         failures = []
         for inputs in inputs_from_shapes(self.file, torch.Generator().manual_seed(seed % 2**63)):
             try:
-                self.run(inputs)
+                self._run(inputs)
             except RuntimeFailure as failure:
                 failures.append(failure.text)
             else:

@@ -13,9 +13,13 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
-from opcheck.models.trace import Entry, is_float
+from opcheck.judge.outcome import Differs
+from opcheck.models.model import as_difference
+from opcheck.models.trace import Entry
+from opcheck.onnx_graph.arrays import is_float
 from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape, name_of
-from opcheck.runtimes.protocol import Array
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.support.errors import InputError, unknown
 
 _MOST_ORDERS = 24
@@ -33,19 +37,20 @@ class Pairing:
 
     def feeds(self, values: Sequence[Any]) -> dict[str, Array]:
         feeds = {}
-        for declared in self.file.inputs:
+        optional = (each for each in self.file.optional_inputs if each.name in self.inputs)
+        for declared in (*self.file.inputs, *optional):
             with np.errstate(all="ignore"):
                 array = tensors.to_array(values[self.inputs[name_of(declared)]])
                 feeds[name_of(declared)] = array.astype(_dtype(declared), copy=False)
         return feeds
 
     def expected(self, outputs: Sequence[Any]) -> list[Any]:
-        return [outputs[position] for position in self.outputs.values()]
+        return [outputs[at] for at in self.outputs.values() if at < len(outputs)]
 
     def actual(self, arrays: Sequence[Array], expected: Sequence[Tensor]) -> list[Tensor]:
         """The paired outputs. One that was only narrowed gets the reference's dtype again."""
-        by_name = dict(zip((name_of(value) for value in self.file.outputs), arrays, strict=True))
-        found = [tensors.from_array(by_name[name]) for name in self.outputs]
+        named = dict(zip(self.file.output_names, arrays, strict=True))
+        found = [tensors.from_array(named[name]) for name in self.outputs]
         wanted = [tensors.as_real(each) for each in expected]
         return [
             got.to(want.dtype) if got.is_floating_point() == want.is_floating_point() else got
@@ -53,17 +58,36 @@ class Pairing:
         ]
 
 
+@dataclass(frozen=True)
+class PairedFile:
+    """A file in a runtime, as a model with the reference's inputs and outputs."""
+
+    runner: PieceRunner
+    pairing: Pairing
+    like: Sequence[Tensor]
+    """The reference's outputs on any inputs, for their dtypes."""
+    optimization: Optimization = "default"
+
+    def run(self, inputs: Sequence[Any]) -> list[Tensor] | Differs:
+        feeds, path = self.pairing.feeds(inputs), self.runner.file.path
+        try:
+            arrays = self.runner.run_path(path, feeds, self.optimization)
+        except RuntimeFailure as failure:
+            return as_difference(failure)
+        return self.pairing.actual(arrays, self.pairing.expected(self.like))
+
+
 def input_orders(
     file: OnnxFile, names: Sequence[str], values: Sequence[Any], given: Mapping[str, str | int]
 ) -> list[dict[str, int]]:
     """The ways to pair the inputs, likeliest first. There are several only if names do not tell."""
     numbers = [at for at, value in enumerate(values) if isinstance(value, Tensor | int | float)]
-    known = _by_name([name_of(value) for value in file.inputs], names, given, "input")
-    declared = {name_of(value): value for value in file.inputs}
+    declared = {name_of(value): value for value in (*file.inputs, *file.optional_inputs)}
+    known = by_name(list(declared), names, given, "input")
     known = {
         name: at
         for name, at in known.items()
-        if at in numbers and (name in given or _fits(declared[name], values[at], by_name=True))
+        if at in numbers and (name in given or _fits(declared[name], values[at], is_named=True))
     }
     free = sorted(set(numbers) - set(known.values()), key=lambda at: (_is_plain(values[at]), at))
     choices = {
@@ -72,6 +96,12 @@ def input_orders(
         if name_of(value) not in known
     }
     orders = [{**known, **rest} for rest in itertools.islice(_distinct(choices), _MOST_ORDERS)]
+    # What is left of the reference's inputs may be for those that have a default in the file.
+    are_weights = len(file.optional_inputs) > len(free) - len(choices)
+    for order, value in itertools.product(orders, () if are_weights else file.optional_inputs):
+        spare = (at for at in free if at not in order.values() and not _is_plain(values[at]))
+        if (at := next((at for at in spare if _fits(value, values[at])), None)) is not None:
+            order.setdefault(name_of(value), at)
     misfits = [name for name, at in known.items() if not _fits_sizes(declared[name], values[at])]
     if not orders or misfits:
         ours = [_described(names[at], at, values[at]) for at in numbers]
@@ -91,7 +121,7 @@ def pair_outputs(
     own = [name_of(value) for value in file.outputs]
     if in_order and not given and len(own) == len(expected):
         return dict(zip(own, range(len(own)), strict=True))
-    pairs = _by_name(own, names, given, "output")
+    pairs = by_name(own, names, given, "output")
     wanted = [Entry(tensors.to_array(each)) for each in expected]
 
     def left() -> tuple[list[str], list[int]]:
@@ -124,7 +154,7 @@ def pair_outputs(
     return {name: pairs[name] for name in own if name in pairs}
 
 
-def _by_name(
+def by_name(
     own: Sequence[str], theirs: Sequence[str], given: Mapping[str, str | int], what: str
 ) -> dict[str, int]:
     pairs = {}
@@ -158,11 +188,11 @@ def _distinct(choices: Mapping[str, list[int]]) -> Iterator[dict[str, int]]:
             waiting += ((*chosen, at) for at in reversed(lists[len(chosen)]) if at not in chosen)
 
 
-def _fits(declared: ir.Value, value: Any, by_name: bool = False) -> bool:
+def _fits(declared: ir.Value, value: Any, is_named: bool = False) -> bool:
     if declared_dtype(declared) is None:
         return False
     same_kind = ("float" in _dtype(declared).name) == is_float(tensors.to_array(value))
-    return _fits_sizes(declared, value) and (by_name or same_kind)
+    return _fits_sizes(declared, value) and (is_named or same_kind)
 
 
 def _fits_sizes(declared: ir.Value, value: Any) -> bool:

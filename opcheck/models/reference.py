@@ -1,48 +1,116 @@
-"""What a file is held against."""
+"""What is right: the model that another one is held against."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
+from opcheck.judge.case import Case, Inputs, Origin, Outputs
+from opcheck.judge.outcome import Differs
+from opcheck.models.habits import Habits
 from opcheck.models.trace import Entry, Trace
 from opcheck.runtimes.protocol import Array
+from opcheck.support.errors import InputError
 
 Disturbed = Callable[[Mapping[Entry, Array]], list[Tensor]]
 """Gives the outputs of a run in which these errors were added to these values."""
+Recipe = tuple[Any, ...]
+"""A top-level function that makes cases of the example, and its further arguments."""
 
 
-class Reference(Protocol):
-    """Inputs and outputs are flat lists. A name is empty where there is none."""
+class Answer(NamedTuple):
+    """The reference's outputs on one set of inputs, or why it has none, and what they cost."""
+
+    outputs: Outputs | Differs
+    seconds: float = 0.0
+
+
+class Reference(ABC):
+    """A ``Model`` that decides which inputs are valid. Every run starts from the same state."""
 
     example: list[Any]
     input_names: list[str]
-    output_names: list[str]
-    """Known once it has run."""
-    caveats: list[str]
-    computes_in_half: bool
-    """Whether a float16 file has no reason to be further from it than any other."""
+    """A name is empty where there is none."""
 
-    def run(self, inputs: Sequence[Any], made_up: bool = False) -> list[Tensor]:
-        """Raises if it does not accept the inputs. Made-up ones get limited time and memory."""
+    def __init__(self) -> None:
+        self.caveats: list[str] = []
+        self._answers: WeakKeyDictionary[Case, Answer] = WeakKeyDictionary()
 
-    def draw(self, inputs: Sequence[Any], seed: int) -> list[Tensor]:
+    def run(self, inputs: Inputs) -> Outputs | Differs:
+        return self._answer_each([inputs], "real", None)[0].outputs
+
+    def prepare(self, cases: Sequence[Case], recipe: Recipe | None = None) -> None:
+        """Answer several of one origin at once. With their recipe, that may be done already."""
+        if cases:
+            answers = self._answer_each([case.inputs for case in cases], cases[0].origin, recipe)
+            self._answers.update(zip(cases, answers, strict=True))
+
+    def answer(self, case: Case) -> Answer:
+        if case not in self._answers:
+            self.prepare([case])
+        return self._answers[case]
+
+    def accepted(self, case: Case) -> Outputs | None:
+        """Only the reference's own exception means that made-up inputs are not for it."""
+        if not isinstance(outputs := self.answer(case).outputs, Differs):
+            return outputs
+        if not outputs.quoted_error and case.origin != "unusual":
+            self.caveats.append(f"The model gave no answer with {case.trigger}: {outputs.detail}.")
+        return None
+
+    def expected(self, case: Case) -> Outputs:
+        """Raises ``InputError`` if the reference does not accept the case."""
+        if isinstance(outputs := self.answer(case).outputs, Differs):
+            name = case.trigger.capitalize() or "The example inputs"
+            cause = outputs.quoted_error or outputs.detail
+            raise InputError(f"{name}: the model itself raises {cause}")
+        return outputs
+
+    @abstractmethod
+    def _answer_each(
+        self, sets: Sequence[Inputs], origin: Origin, recipe: Recipe | None
+    ) -> list[Answer]:
+        """Made-up inputs get limited time and memory."""
+
+    @property
+    @abstractmethod
+    def output_names(self) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def habits(self) -> Habits: ...
+
+    @abstractmethod
+    def draw(self, inputs: Inputs, seed: int) -> Outputs:
         """A run with other random numbers."""
 
-    def noise(self, inputs: Sequence[Any]) -> Iterable[Sequence[Any]]:
-        """The outputs of runs that round in other ways."""
+    @abstractmethod
+    def perturbed(
+        self, inputs: Inputs, computed_in: torch.dtype | None = None
+    ) -> Iterable[Outputs]:
+        """The outputs of runs that round in other ways, perhaps as a narrower type would."""
 
-    def leaves_of(self, input_set: Any) -> list[Any]: ...
+    @abstractmethod
+    def leaves_of(self, input_set: Any) -> list[Any]:
+        """One of the user's input sets. Raises ``InputError`` if it does not fit."""
 
-    def trace(self, inputs: Sequence[Any]) -> Trace: ...
+    @abstractmethod
+    def trace(self, inputs: Inputs) -> Trace:
+        """Every value that it computes."""
 
-    def disturbed(self, inputs: Sequence[Any], entries: Collection[Entry]) -> Disturbed: ...
+    @abstractmethod
+    def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed: ...
 
+    @abstractmethod
     def weights_like(self, shape: Sequence[int]) -> Iterable[Array]:
         """The stored tensors of this shape, or with more rows."""
 
     def weight(self, entry: Entry) -> Array:
         """The values of a stored tensor in a trace."""
+        return entry.value
 
 
 def extends(shape: Sequence[int], shorter: Sequence[int]) -> bool:

@@ -1,6 +1,5 @@
 """Every value that the reference computed on one set of inputs, and how near an array is to one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,16 +7,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from opcheck.onnx_graph.arrays import as_float as as_float
-from opcheck.onnx_graph.arrays import is_float as is_float
+from opcheck.judge import limits
+from opcheck.judge.nearness import error_against, masked_in
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.results.base import Location
 from opcheck.runtimes.protocol import Array
 
 _SAMPLED = 128
 _MOST_NEARBY = 160
 _MOST_BETWEEN = 96
-_LEAST_MASK = -1e4
-_MASK_SPREAD = 0.02
 
 
 @dataclass(eq=False)
@@ -54,29 +52,10 @@ class Entry:
 
     @cached_property
     def masked(self) -> Array | None:
-        """Elements at one huge negative value. Each tool has its own, and all mean the same."""
-        flat = as_float(self.value).reshape(-1)
-        if not is_float(self.value) or not flat.size or not (lowest := flat.min()) <= _LEAST_MASK:
-            return None
-        masked = flat <= _LEAST_MASK
-        alike = (flat[masked] <= lowest * (1 - _MASK_SPREAD)).all()
-        return masked if alike and flat[~masked].min(initial=0) > _LEAST_MASK / 10 else None
+        return masked_in(self.value)
 
     def error_of(self, array: Array) -> float:
-        """The relative L2 error of an array with as many elements, in whatever shape."""
-        if array.size != self.value.size:
-            return math.inf
-        if not is_float(self.value):
-            differing = np.count_nonzero(array.reshape(-1) != self.value.reshape(-1))
-            return math.sqrt(differing / array.size) if differing else 0.0
-        actual, expected = as_float(array).reshape(-1), as_float(self.value).reshape(-1)
-        if self.masked is not None:
-            # Half precision may have rounded the mask towards zero.
-            actual = np.where(self.masked & (actual <= _LEAST_MASK * 0.9), 0, actual)
-            expected = np.where(self.masked, 0, expected)
-            if (self.masked & (array.reshape(-1) > _LEAST_MASK * 0.9)).any():
-                return math.inf
-        return relative_error(actual, expected)
+        return error_against(array, self.value, self.masked)
 
 
 class Trace:
@@ -154,22 +133,9 @@ def is_telling(array: Array) -> bool:
     return distinct > 2 or bool((as_float(array) % 1).any() and array.min() != array.max())
 
 
-def relative_error(actual: Array, expected: Array) -> float:
-    with np.errstate(all="ignore"):
-        error, size = float(np.linalg.norm(actual - expected)), float(np.linalg.norm(expected))
-        if not (math.isfinite(error) and 1e-12 < size < math.inf):
-            same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-            difference = np.where(same, 0, actual.astype(np.float64) - expected)
-            finite = np.where(np.isfinite(expected), expected, 0).astype(np.float64)
-            error, size = float(np.linalg.norm(difference)), float(np.linalg.norm(finite))
-    if error == 0:
-        return 0.0
-    return error / size if size and math.isfinite(error) else math.inf
-
-
 def sample_of(array: Array) -> Array:
     picked = array.flat[_positions(array.size)].astype(np.float64)
-    return np.asarray(np.nan_to_num(picked).clip(_LEAST_MASK * 0.9, 1e30))
+    return np.asarray(np.nan_to_num(picked).clip(limits.ROUNDED_MASK, 1e30))
 
 
 @cache

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from opcheck.fx import tensors
-from opcheck.runtimes.protocol import Array
+
+Array = np.ndarray[Any, Any]
 
 # For more elements torch wakes its threads, which then spin on the cores that the runtime needs.
 _ONE_THREAD = 32_768

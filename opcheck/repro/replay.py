@@ -16,7 +16,8 @@ from opcheck.isolation.link import Died
 from opcheck.judge.compare import align, outside_tolerance
 from opcheck.judge.model import gravest
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
-from opcheck.models.candidates import as_difference, feeds_for
+from opcheck.models.candidates import feeds_for
+from opcheck.models.model import as_difference
 from opcheck.repro import folder
 from opcheck.repro.script import Script
 from opcheck.results import rules

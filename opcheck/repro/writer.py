@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from opcheck.checks.cases import Case
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Tolerance
@@ -17,6 +16,7 @@ from opcheck.exporter.lowering import Lowered
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
 from opcheck.inputs.symbols import symbols_in
+from opcheck.judge.case import Case
 from opcheck.judge.model import relative_allowance
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs

@@ -23,7 +23,12 @@ _WHATEVER_THE_INPUTS = {
     for rule in (
         *(rules.UNTRANSLATABLE, rules.EXPORT_FAILED, rules.MISSING_KERNEL, rules.WRONG_WEIGHTS),
         *(rules.STATE_FORGOTTEN, rules.VALUE_BAKED_IN, rules.TRAINING_MODE, rules.RANDOMNESS_LOST),
-        *(rules.SYMBOLIC_IGNORED, rules.OPSET_NOT_REACHED),
+        *(
+            rules.SYMBOLIC_IGNORED,
+            rules.OPSET_NOT_REACHED,
+            rules.CROSSED_NAMES,
+            rules.OTHER_INTERFACE,
+        ),
     )
 }
 # These name a symptom alone, so what to do depends on the stage.

@@ -219,6 +219,10 @@ class Run(Record, frozen=True, kw_only=True):
     """The ONNX file that was compared or written, where the user named one."""
     made_from: str = ""
     """After ``fix``: the model's class, or the file that was to be mended."""
+    not_compared: bool = False
+    """Whether the model has real weights, and yet could not be compared as a whole."""
+    sizes_tried: dict[str, tuple[int, ...]] = {}
+    """For each dynamic dimension, the sizes at which the whole model was compared."""
     fix_command: str = ""
     """The ``opcheck fix`` command to try, where the run came from a command."""
     precision: PrecisionLoss | None = None
@@ -285,5 +289,5 @@ class Run(Record, frozen=True, kw_only=True):
         compared = self.omitted_passes or any(r.verdict != "bypass" for r in self.results)
         if self.mending and not (self.whole_model and self.whole_model.compared_on):
             return 4
-        unchecked = self.unfinished or not compared or not self.coverage
+        unchecked = self.unfinished or self.not_compared or not compared or not self.coverage
         return 4 if unchecked or self.coverage < self.options.get("min_coverage", 0) else 0

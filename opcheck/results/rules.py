@@ -162,14 +162,14 @@ EXPORT_FAILED = _rule(
 STATE_FORGOTTEN = _rule(
     2004,
     "state-forgotten",
-    "warning",
+    "error",
     "The model keeps state that the file forgets",
     "An ONNX model starts every call afresh. Make the state an input and an output of forward.",
 )
 VALUE_BAKED_IN = _rule(
     2005,
     "value-baked-in",
-    "warning",
+    "error",
     "A value that changes from call to call became a constant",
     "The export keeps the one Python or NumPy value that it saw. Pass it in as a tensor, or"
     " compute it with torch ops.",
@@ -184,7 +184,7 @@ TRAINING_MODE = _rule(
 RANDOMNESS_LOST = _rule(
     2007,
     "randomness-lost",
-    "warning",
+    "error",
     "The file is not random where the model is",
     "Runtimes remove dropout. Draw the mask with torch.rand_like, or pass it in as an input.",
 )
@@ -234,6 +234,22 @@ UNREADABLE = _rule(
     "The runtime does not read the file's format",
     "The file's IR version or opset is too new for this runtime, or its weights must be inside it."
     " The rest was checked in a format that it reads. Run opcheck fix with this runtime.",
+)
+CROSSED_NAMES = _rule(
+    2013,
+    "crossed-names",
+    "error",
+    "An input or output of the file bears the name of another",
+    "Callers go by these names. Give input_names in the order of forward's parameters, and"
+    " output_names in the order of what it returns.",
+)
+OTHER_INTERFACE = _rule(
+    2014,
+    "other-interface",
+    "error",
+    "The file's inputs or outputs are not the model's",
+    "Callers that go by position get wrong results. If it is meant, say so with --map-input and"
+    " --map-output, or give the file the model's names.",
 )
 
 RANDOM = _rule(

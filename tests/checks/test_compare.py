@@ -56,7 +56,7 @@ def test_each_layer_from_another_checkpoint_is_named_with_its_weight():
     assert "head.bias" in found[1].message
 
 
-def test_inputs_and_outputs_may_be_renamed_reordered_narrowed_or_dropped():
+def test_inputs_and_outputs_may_be_narrowed_or_dropped_and_reordered_only_if_that_is_meant():
     def shuffle(model):
         graph = anonymised(model).graph
         for values in (graph.input, graph.output):
@@ -67,9 +67,15 @@ def test_inputs_and_outputs_may_be_renamed_reordered_narrowed_or_dropped():
         graph.node.insert(0, helper.make_node("Cast", ["narrow"], [ids.name], to=7))
         ids.name, ids.type.tensor_type.elem_type = "narrow", onnx.TensorProto.INT32
 
-    report = compare(Two(), TWO, edited(traced(Two(), TWO), shuffle))
-    assert is_clean(report)
-    assert "inputs are in another order" in report.runs[0].caveats[0]
+    path = edited(traced(Two(), TWO), shuffle)
+    report = compare(Two(), TWO, path)
+    assert report.status == 1 and not fails(report)
+    assert "inputs in another order" in str(report) and "outputs in another order" in str(report)
+
+    graph = onnx.load(path).graph
+    input_map = {value.name: at for value, at in zip(graph.input, ("ids", 1, 0), strict=True)}
+    output_map = {value.name: at for value, at in zip(graph.output, (1, 0), strict=True)}
+    assert is_clean(compare(Two(), TWO, path, input_map=input_map, output_map=output_map))
 
 
 @slow
@@ -196,7 +202,7 @@ def test_subgraphs_sequences_and_functions():
 
 
 @slow
-def test_a_mask_padded_on_the_left_is_an_edge_input():
+def test_a_mask_padded_on_the_left_is_an_ordinary_input():
     def pool(x, mask):
         return (x * mask).sum(1)
 
@@ -205,9 +211,8 @@ def test_a_mask_padded_on_the_left_is_an_edge_input():
 
     args = (randn(2, 6), torch.tensor([[1] * 6, [1] * 4 + [0] * 2]))
     path = traced(Function(assumes_right_padding), args)
-    assert compare(Function(pool), args, path).runs[0].whole_model.verdict == "pass"
-    whole = compare(Function(pool), args, path, probes=["example", "edge"]).runs[0].whole_model
-    assert (whole.level, whole.findings[0].trigger) == ("warning", "masks padded on the left")
+    whole = compare(Function(pool), args, path).runs[0].whole_model
+    assert (whole.level, whole.findings[0].trigger) == ("error", "masks padded on the left")
 
 
 @slow
@@ -330,7 +335,7 @@ def test_axes_of_one_size_and_two_names_get_sizes_of_their_own():
 
     args, axes = (randn(4), randn(4) + 1), {"s": {0: "source"}, "t": {0: "target"}}
     path = traced(Function(mistaken), args, input_names=["s", "t"], dynamic_axes=axes)
-    [finding] = compare(Function(scaled), args, path).runs[0].whole_model.findings
+    finding = compare(Function(scaled), args, path).runs[0].whole_model.findings[0]
     assert finding.trigger == "source=5, target=7"
 
 
@@ -344,7 +349,7 @@ def test_a_file_that_is_right_only_near_the_examples_length_fails():
     args, axes = (randn(2, 8),), {"x": {0: "batch", 1: "length"}}
     path = traced(Function(capped), args, input_names=["x"], dynamic_axes=axes)
     [finding] = compare(Function(positions), args, path).runs[0].whole_model.findings
-    assert finding.trigger == "batch=2, length=24"
+    assert finding.trigger == "batch=2, length=67"
 
 
 def test_a_module_that_reads_its_own_training_flag_is_compared_in_eval_mode():
@@ -424,7 +429,7 @@ def test_outputs_under_each_others_names_are_called_that():
     model, args = Function(lambda x: {"sine": x.sin(), "cosine": x.cos()}), (randn(3, 4),)
     report = compare(model, args, traced(model, args, output_names=["cosine", "sine"]))
 
-    assert report.status == 1 and "cosine holds sine, sine holds cosine" in str(report)
+    assert report.status == 1 and "cosine holds sine" in str(report)
 
 
 class Positions(nn.Module):

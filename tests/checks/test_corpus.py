@@ -18,7 +18,6 @@ CASES = sorted((PROJECT / "tests" / "corpus").glob("*.py"))
 # One or two of each kind. The others run in `nox -s slow`.
 QUICK = {
     "capture_export_only_branch",
-    "clean_buffer_mutation",
     "clean_data_dependent_shape",
     "decomposition_scalar_minus_int",
     "dtype_einsum_int32",
@@ -90,9 +89,7 @@ def test_the_fault_is_named_and_no_innocent_node_is_blamed(path):
     failures = [result for result in run.results if result.verdict == "fail"]
     if not is_faulty:
         assert run.status == 0
-        # A module that changes its buffers is warned of, though its first call is right.
-        allowed = {"OPC2004"} if path.stem == "clean_buffer_mutation" else set()
-        assert {result.rule_id for result in failures if result.probe != "edge"} == allowed
+        assert not [result for result in failures if result.probe != "edge"]
         assert run.coverage >= 0.7
         return
     blamed = {r.op for r in failures if r.op and r.probe in ("example", "materialized")}

@@ -152,7 +152,7 @@ def test_placing_a_capture_fault_takes_about_linear_time():
 
         inputs = [randn(64)]
         program = Program(torch.export.export(Function(chain), tuple(inputs)))
-        start, trace = time.process_time(), bisect.empty_trace(program, 0)
+        start, trace = time.process_time(), bisect.RightValues(program, 0)
         program.run([-inputs[0]], trace.evaluate)
         assert bisect.in_graph(program, inputs, 0, trace)
         return time.process_time() - start

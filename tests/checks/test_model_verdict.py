@@ -189,11 +189,12 @@ class Rounds(torch.autograd.Function):
         (functional.mish, {"opset_version": 17}, "OPC2010", "has opset 18"),
     ],
 )
-def test_what_one_call_cannot_show_is_a_warning_that_names_its_cause(model, settings, rule, words):
+def test_what_one_call_cannot_show_is_named_with_its_cause(model, settings, rule, words):
     report = check(model, randn(4), export=settings)
 
     (result,) = fails(report, "model")
-    assert (result.rule_id, result.level, report.status) == (rule, "warning", 0)
+    is_harmless = rule in ("OPC2009", "OPC2010")
+    assert (result.rule_id, report.status) == (rule, 0 if is_harmless else 1)
     assert words in result.message
     assert "eval()" not in str(report)
 
@@ -232,13 +233,13 @@ def test_an_optimizers_fault_shows_behind_a_failing_node():
     assert "add" in own.suspects
 
 
-@pytest.mark.parametrize(("term", "zeros_tried"), [(1e-12, True), (1e-5, False)])
-def test_a_guard_against_zero_is_tried_on_zeros_by_default(term, zeros_tried):
+def test_a_lost_guard_against_zero_is_an_error_by_default():
+    term = 1e-5
+
     def unguarded_when_exported(x):
         total = x.abs().sum(-1, keepdim=True)
         return x / (total if torch.onnx.is_in_onnx_export() else total + term) + (total + term)
 
     report = check(unguarded_when_exported, randn(4, 8) + 1000)
 
-    warnings = [each.trigger for each in report.runs[0].whole_model.findings]
-    assert report.ok and any("zeros" in trigger for trigger in warnings) == zeros_tried
+    assert report.status == 1 and report.runs[0].whole_model.findings[0].trigger == "all zeros"

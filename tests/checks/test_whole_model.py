@@ -36,9 +36,8 @@ def test_a_choice_among_nothing_but_rounding_errors_is_not_a_fault():
 
     report = check(picks, randn(300, 500), randn(500, 40))
 
-    assert report.ok
     assert {result.verdict for result in report.runs[0].nodes} == {"pass"}
-    assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
+    assert (report.runs[0].whole_model.reason, report.status) in ((None, 0), ("ill-conditioned", 4))
 
 
 def test_half_precision_rounding_between_nodes_is_not_a_fault():
@@ -59,7 +58,7 @@ def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
 def test_a_kernels_absolute_error_on_tiny_outputs_is_no_error():
     report = check(torch.sigmoid, randn(16) - 20)
 
-    assert report.ok
+    assert not [result for result in report.results if result.level == "error"]
     assert report.runs[0].coverage == 1
 
 
@@ -181,8 +180,9 @@ def test_native_onnx_ops_are_compared_and_symbolic_ones_bypassed():
     assert verdicts == {
         "onnx.Attention.opset23": "pass",
         "onnx_symbolic._symbolic.default": "no-pytorch-meaning",
-        None: "pass",
+        None: "no-pytorch-meaning",
     }
+    assert report.status == 4
 
 
 def test_an_invalid_translation_is_the_translations_fault():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from opcheck.checks.model.declared_shapes import contradiction
+from opcheck.checks.declared_shapes import contradiction
 from opcheck.inputs.shapes import resized_along
 from opcheck.locate.size_patterns import find_pattern
 from tests.support import check, fails, op, randn
@@ -151,7 +151,7 @@ def test_the_declared_upper_bound_is_tried_or_said_to_be_too_costly():
     )
 
     assert finding.trigger.endswith("=300")
-    assert huge.ok and "n=10000000000 costs too much" in huge.runs[0].caveats[0]
+    assert huge.ok and "n=10000000000, which costs too much" in huge.runs[0].caveats[0]
 
 
 @pytest.mark.parametrize(
@@ -168,9 +168,8 @@ def test_the_declared_upper_bound_is_tried_or_said_to_be_too_costly():
 )
 def test_declared_shapes_are_held_against_real_ones(declared, actual, is_true):
     x, y = ir.val("x", ir.DataType.FLOAT, ["batch"]), ir.val("y", ir.DataType.FLOAT, declared)
-    model = ir.Model(ir.Graph([x], [y], nodes=[]), ir_version=10)
 
-    assert (contradiction(model, [[2]], [actual]) is None) == is_true
+    assert (contradiction({x: [2]}, {y: actual}) is None) == is_true
 
 
 @pytest.mark.slow

@@ -29,10 +29,10 @@ def test_the_layer_that_costs_is_ranked_first_and_its_name_cures_the_quantizer()
     assert is_clean(after) and after.runs[0].precision.outputs[0].snr_db > 10
 
 
-def test_an_overflow_that_the_cpu_hides_is_a_warning_at_its_line():
+def test_an_overflow_that_the_cpu_hides_is_an_error_at_its_line():
     report = compare(Squares(), LARGE, files.halved(traced(Squares(), LARGE)))
     [fail] = fails(report)
-    assert (fail.rule_id, fail.level) == (rules.HALF_OVERFLOW.id, "warning")
+    assert (fail.rule_id, fail.level) == (rules.HALF_OVERFLOW.id, "error")
     assert fail.location.code == "square = h * h"
     assert report.runs[0].whole_model.verdict == "pass"
 

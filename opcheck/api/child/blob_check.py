@@ -5,9 +5,6 @@ from typing import Any
 import torch
 
 from opcheck.api.targets import Target
-from opcheck.checks.cases import Case
-from opcheck.checks.model.compare import Comparison
-from opcheck.checks.oracle import ModuleOracle, Oracle, ProgramOracle
 from opcheck.config.options import Options
 from opcheck.exporter import fx_packing
 from opcheck.exporter.private import pytree
@@ -16,9 +13,13 @@ from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.program import Program
 from opcheck.inputs.symbols import example_sizes
+from opcheck.judge.case import Case
 from opcheck.judge.outcome import Differs, Inconclusive
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT, FxCandidate, Host, as_difference
-from opcheck.models.module_runs import Rejected
+from opcheck.locate.fx.on_case import OnCase, traits_of
+from opcheck.models.candidates import FxCandidate, Host
+from opcheck.models.comparison import Comparison
+from opcheck.models.model import TIMES_NODE_TIMEOUT, as_difference
+from opcheck.models.module_reference import ModuleReference
 from opcheck.results import rules
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.registry import OPENVINO_FX
@@ -64,15 +65,14 @@ def verified_blob(target: Target, options: Options, progress: OnProgress) -> byt
     program = Program(fx_packing.plain_aten(exported))
     if not program.has_weights:
         raise InputError("The program has no weights, so there is nothing to compile.")
-    oracle: Oracle = ProgramOracle(program, arguments)
+    reference = ModuleReference.of_program(program, arguments, options)
     if is_module:
-        oracle = ModuleOracle(target.model, arguments, select=program.onnx_outputs)
-    if not all(map(fits, [node.meta.get("val") for node in program.inputs], oracle.example)):
+        reference = ModuleReference(target.model, arguments, options, select=program.onnx_outputs)
+    if not all(map(fits, [node.meta.get("val") for node in program.inputs], reference.example)):
         raise InputError("The example inputs do not have the program's shapes and dtypes.")
-    try:
-        case = Case("example", oracle.example, oracle.run_example())
-    except Rejected as error:
-        raise InputError(f"PyTorch cannot run the program: {error.text}") from error
+    case = Case("example", [reference.example], "real")
+    if isinstance(refusal := reference.answer(case).outputs, Differs):
+        raise InputError(f"PyTorch cannot run the program: {refusal.quoted_error}")
 
     with Worker(OPENVINO_FX, options.runtime_options) as worker, torch.no_grad():
         host = Host(worker, program, options.timeout * TIMES_NODE_TIMEOUT)
@@ -81,10 +81,8 @@ def verified_blob(target: Target, options: Options, progress: OnProgress) -> byt
             worker.call("write_blob", str(packed.path), str(blob), timeout=host.timeout)
         except RuntimeFailure as failure:
             return as_difference(failure)
-        settings = worker.describe().settings
-        outcome = Comparison(case, program, oracle, options.tolerance, settings)(
-            FxCandidate(host, blob)
-        )
+        comparison = Comparison(reference, traits_of(program), options, worker.describe().settings)
+        outcome = OnCase(case, program, comparison)(FxCandidate(host, blob))
         if isinstance(outcome, Inconclusive):
             is_random = outcome.rule is rules.RANDOM
             why = "are random" if is_random else "move with rounding on these inputs"

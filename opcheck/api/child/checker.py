@@ -8,7 +8,6 @@ from pathlib import Path
 
 from opcheck.api.targets import Target
 from opcheck.checks.blocked.report import check_blocked, explain_bad_input
-from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked, check_export
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -17,6 +16,7 @@ from opcheck.exporter.step_hook import Graphs
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import tensors
 from opcheck.fx.program import Program
+from opcheck.inputs.cases import first_requests
 from opcheck.isolation.forking import can_fork
 from opcheck.isolation.helper import NotPortable
 from opcheck.isolation.link import Link
@@ -25,8 +25,9 @@ from opcheck.mend import advice
 from opcheck.mend.builder import Blocked
 from opcheck.mend.checking import plain_modes
 from opcheck.models.arrival import Arrival
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT, Host
+from opcheck.models.candidates import Host
 from opcheck.models.dynamo import DynamoRoute
+from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_runs import ModuleRunner
 from opcheck.models.openvino_fx import FxRoute
 from opcheck.models.route import Route
@@ -51,7 +52,7 @@ def module_to_keep(target: Target, seed: int) -> tuple[ModuleRunner, list[Reques
     arguments = subject_of(target).arguments
     assert arguments is not None
     has_data = tensors.has_data([arguments, target.model.state_dict()])
-    return ModuleRunner(target.model, arguments), ModuleOracle.first_requests(seed) * has_data
+    return ModuleRunner(target.model, arguments), first_requests(seed) * has_data
 
 
 @dataclass

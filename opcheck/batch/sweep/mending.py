@@ -8,7 +8,7 @@ from opcheck.checks.nodes.verdicts import Verdicts
 from opcheck.checks.record import RunRecord
 from opcheck.exporter.kept_calls import origin_of
 from opcheck.fx.graph import Site
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.mend import changes
 from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.node_search import NodeSearch

@@ -13,7 +13,7 @@ from opcheck.checks.record import RunRecord
 from opcheck.fx import source
 from opcheck.fx.describe import describe_program
 from opcheck.fx.program import Program
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.models.by_module import ModuleCall
 from opcheck.results import messages, rules
 from opcheck.results.records import GraphNode

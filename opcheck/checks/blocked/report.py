@@ -9,7 +9,6 @@ from opcheck.checks.blocked import inputs
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
 from opcheck.checks.blocked.rescue import Part, Rescue
 from opcheck.checks.nodes.runner import NodeRunner
-from opcheck.checks.oracle import ModuleOracle
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -22,8 +21,9 @@ from opcheck.locate import blockers
 from opcheck.locate.blockers import Blocker, Kind
 from opcheck.locate.failure import Failure, party_of
 from opcheck.models.by_module import EagerRun, run_eagerly
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT
 from opcheck.models.dynamo import OnnxLowering
+from opcheck.models.model import TIMES_NODE_TIMEOUT
+from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import Rejected
 from opcheck.models.openvino_fx import FxLowering
 from opcheck.models.subject import Subject
@@ -180,7 +180,7 @@ def _require_runnable(subject: Subject) -> None:
         raise InputError(f"{problem} {root_cause(error)}") from error
     try:
         if tensors.has_data([arguments, model.state_dict()]):
-            ModuleOracle(model, arguments).run_example()
+            assert ModuleReference(model, arguments, Options()).first_calls
     except Rejected as error:
         place = f" (at {error.location})" if error.location else ""
         raise InputError(f"{problem} {error.text}{place}") from error

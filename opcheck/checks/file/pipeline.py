@@ -1,32 +1,31 @@
 """The check of one file, from opening it to the report."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
 
-from msgspec import structs
-
-from opcheck.checks.file import baked, whole_file
-from opcheck.checks.file.cases import real_case
-from opcheck.checks.file.comparison import Comparison, Judged
+from opcheck.checks import pitfalls
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
 from opcheck.checks.record import RunRecord
+from opcheck.checks.whole_model import WholeModel
 from opcheck.config.options import Options
+from opcheck.inputs.cases import Cases
+from opcheck.inputs.clues import FileClues
+from opcheck.judge.case import Case, Judged
 from opcheck.locate.file import verdicts
-from opcheck.locate.file.diagnosis import Diagnosis, Ranks, diagnose, loss_in_the_runtime, stage_of
-from opcheck.locate.file.faults import Fault
+from opcheck.locate.file.comparison import FileComparison
+from opcheck.locate.file.diagnosis import Diagnosis, Ranks, loss_in_the_runtime
+from opcheck.locate.file.locator import FileLocator, precision_loss, ranking_in_words
+from opcheck.locate.names import other_interface
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import DoesNotLoad
-from opcheck.models.recording import TooMuchToRecord
-from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.file import OnnxFile
-from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.report import Report
 from opcheck.results import rules
-from opcheck.results.base import Location
 from opcheck.results.precision import PrecisionLoss
 from opcheck.support.progress import OnProgress
+
+_MOST_NAMED = 5
 
 
 def check_file(request: FileCheck, options: Options, progress: OnProgress) -> Report:
@@ -54,89 +53,71 @@ class Examination:
         progress: OnProgress,
         ranks: Ranks = "always",
     ) -> None:
-        self._sides, self._file, self._record, self._progress = sides, file, record, progress
-        self._ranks = ranks
-        reference = sides.reference
-        example = real_case(reference, "example", reference.example)
+        self._file, self._record, self._progress = file, record, progress
+        reference, options = sides.reference, sides.options
+        example = Case("example", [reference.example], "real")
         record.runtime = sides.worker.describe()
-        self.comparison = Comparison(
-            reference, sides.runner(file), example, sides.options, sides.request.traced, sides.trace
+        self.comparison = comparison = FileComparison(
+            reference, sides.runner(file), example, options, sides.request.traced, sides.trace
         )
-        self.judged: list[Judged] = []
-        self.diagnoses: list[Diagnosis] = []
+        clues = FileClues(reference, comparison.pairing, bool(comparison.kind), options.seed)
+        self.cases = Cases(clues, options, example)
+        self._locator = FileLocator(comparison, lambda: sides.plain(file), record, progress, ranks)
+        self.model = WholeModel(comparison.model(), comparison, self._locator, record)
+
+    @property
+    def judged(self) -> list[Judged]:
+        return self.model.judged
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        return self._locator.diagnoses
 
     def run(self) -> PrecisionLoss | None:
-        comparison, record = self.comparison, self._record
-        self.judged = judged = whole_file.judge_all(comparison, self._progress)
-        failed = next(iter(whole_file.failures(judged)), None)
-        stage = stage_of(comparison, failed, self._plain) if failed else "file"
-        lines: list[Location] = []
-        unchecked = rules.OWN_ERROR
-        with record.guard("looking for the nodes at fault"):
-            try:
-                self._diagnose(judged, failed, stage)
-                unchecked = rules.NOT_LINED_UP
-            except TooMuchToRecord:
-                unchecked = rules.TOO_LARGE
-            reference = comparison.reference
-            shows_later = failed and judged[0].level == "none" and stage == "file"
-            if failed and shows_later and isinstance(reference, ModuleReference):
-                lines = baked.baked_lines(reference, failed.case.inputs)
+        comparison, record, cases, model = self.comparison, self._record, self.cases, self.model
+        self._progress("Comparing the whole file", 0, None)
+        real = itertools.chain([cases.example], cases.user())
+        model.check(real, itertools.chain(cases.ordinary(), cases.unusual()))
+        model.find_sizes_that_work(cases)
+        self._add_pitfalls()
 
-        first = next(iter(self.diagnoses), None)
+        first, example = next(iter(self.diagnoses), None), self.judged[0]
+        stretches, layers = (first.stretches, first.layers) if first else ((), ())
         if first and (remark := loss_in_the_runtime(comparison, first)):
             record.caveats.append(remark)
-        faults = self._faults(lines)
-        stretches = first.stretches if first else ()
+        if ratios := example.ratios[:_MOST_NAMED]:
+            listed = ", ".join(f"{ratio.name} {ratio.db:.1f} dB" for ratio in ratios)
+            model.remarks[
+                f"Signal-to-noise ratio: {listed}. {ranking_in_words(layers)}".strip()
+            ] = None
+        faults, unchecked = self._locator.faults, self._locator.unchecked
         record.results += verdicts.node_results(
             self._file, stretches, faults, record.origin, unchecked
         )
         record.graph = verdicts.graph_of(self._file, first.walk if first else None, record.results)
-        record.results.append(
-            whole_file.model_result(comparison, judged, self.diagnoses, lines, stage, record.origin)
-        )
-        record.caveats += [*comparison.reference.caveats, *comparison.caveats]
-        return whole_file.precision_loss(comparison, judged[0], first.layers if first else ())
+        model.enter_result(cases)
+        return precision_loss(comparison, example, layers)
 
-    def _diagnose(self, judged: Sequence[Judged], failed: Judged | None, stage: str) -> None:
-        """The example, the gravest failure, and the user's inputs where they may overflow."""
-        comparison, example = self.comparison, judged[0]
-        own_stage = stage if example is failed else "file"
-        first = diagnose(
-            comparison, example, own_stage, self._plain, self._progress, ranks=self._ranks
-        )
-        self.diagnoses.append(first)
-        for each in judged[1:]:
-            common = self._plain, self._progress, first
-            if each is failed:
-                self.diagnoses.append(diagnose(comparison, each, stage, *common, self._ranks))
-            elif each.case.probe == "user" and comparison.kind in narrow.HALVES:
-                self.diagnoses.append(diagnose(comparison, each, "file", *common, "never"))
-
-    def _faults(self, baked_lines: Sequence[Location]) -> list[Fault]:
-        found: dict[object, Fault] = {}
-        for diagnosis in self.diagnoses:
-            for fault in diagnosis.faults:
-                if baked_lines and diagnosis.judged.level != "none":
-                    fault = _caused_by(fault, baked_lines)
-                found.setdefault(
-                    (fault.principal, fault.finding.rule_id, fault.finding.level), fault
-                )
-        return list(found.values())
-
-    def _plain(self) -> PieceRunner:
-        return self._sides.plain(self._file)
-
-
-def _caused_by(fault: Fault, lines: Sequence[Location]) -> Fault:
-    places = tuple(dict.fromkeys([*lines, *fault.finding.suspect_locations]))
-    return replace(
-        fault,
-        finding=structs.replace(
-            fault.finding,
-            stage="capture",
-            party="model",
-            suspect_locations=places,
-            advice=baked.ADVICE,
-        ),
-    )
+    def _add_pitfalls(self) -> None:
+        comparison, cases, model = self.comparison, self.cases, self.model
+        reference, pairing = comparison.reference, comparison.pairing
+        model.failures += other_interface(pairing, reference, comparison.options)
+        names, paired = reference.output_names, pairing.outputs.values()
+        if lacking := [name or str(at) for at, name in enumerate(names) if at not in paired]:
+            self._record.caveats.append(f"The file lacks these outputs: {', '.join(lacking)}.")
+        if extra := [name for name in self._file.output_names if name not in pairing.outputs]:
+            self._record.caveats.append(
+                f"The reference has nothing to compare with: {', '.join(extra)}."
+            )
+        if isinstance(reference, ModuleReference) and reference.is_the_module:
+            is_random = bool(comparison.traits.random)
+            found = list(
+                pitfalls.module_pitfalls(reference, cases.example, cases.other_values, is_random)
+            )
+            if any(
+                each.difference.rule in (rules.STATE_FORGOTTEN, rules.VALUE_BAKED_IN)
+                for each in found
+            ):
+                # The file holds what the module had become by then, which is nobody else's fault.
+                self._locator.faults, model.failures = [], []
+            model.failures += found

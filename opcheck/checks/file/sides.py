@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
-from opcheck.models.candidates import TIMES_NODE_TIMEOUT
+from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
 from opcheck.models.reference import Reference
@@ -63,8 +63,9 @@ class Sides:
     def reference(self) -> Reference:
         request, options = self.request, self.options
         if not isinstance(request.reference, Path):
-            arguments = request.args, request.kwargs
-            return ModuleReference(request.reference, *arguments, options, request.traced)
+            return ModuleReference.for_a_file(
+                request.reference, request.args, request.kwargs, options
+            )
         given = request.kwargs or request.args
         if given is None or (isinstance(given, tuple | list | dict) and not given):
             given = next(iter(options.inputs), None)

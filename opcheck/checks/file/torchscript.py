@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.file import baked
-from opcheck.checks.file.cases import real_case
 from opcheck.checks.file.pipeline import check_file
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.fx import source
 from opcheck.isolation.forking import isolated
+from opcheck.judge.case import Case
 from opcheck.judge.outcome import Inconclusive
+from opcheck.models import escapes
 from opcheck.models.module_reference import ModuleReference
 from opcheck.report import Report
 from opcheck.results import messages, rules
@@ -69,13 +69,13 @@ def _export(request: FileCheck, settings: Mapping[str, Any]) -> Raised | None:
 
 def _explain(request: FileCheck, options: Options, raised: Raised, record: RunRecord) -> None:
     text, location = raised
-    reference = ModuleReference(request.reference, request.args, request.kwargs, options, True)
-    real_case(reference, "example", reference.example)
+    reference = ModuleReference.for_a_file(request.reference, request.args, request.kwargs, options)
+    reference.expected(Case("example", [reference.example], "real"))
     stage, lines = "capture", [location] if location else []
     if named := _NAMED_OP.search(text):
         stage = "translation"
         with contextlib.suppress(Exception):
-            lines = baked.lines_calling(reference, named[1].strip("_")) or lines
+            lines = escapes.lines_calling(reference, named[1].strip("_")) or lines
     finding = messages.finding(
         rules.EXPORT_FAILED,
         "cannot be exported with TorchScript",

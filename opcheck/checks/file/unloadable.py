@@ -2,7 +2,6 @@
 
 import torch
 
-from opcheck.checks.file.comparison import rejected
 from opcheck.checks.record import RunRecord
 from opcheck.fx import tensors
 from opcheck.locate.file import verdicts
@@ -10,6 +9,7 @@ from opcheck.locate.file.faults import Fault, rejected_nodes
 from opcheck.locate.file.lineup import LineUp
 from opcheck.locate.file.stepping import Stepper
 from opcheck.models.made_up_inputs import inputs_from_shapes
+from opcheck.models.model import as_difference
 from opcheck.models.trace import Trace
 from opcheck.onnx_graph import provenance
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -32,16 +32,16 @@ def report_rejection(
         Fault(
             [node],
             node,
-            rejected(own).finding(**common),
+            own.finding(**common),
             provenance.module_of(node),
             provenance.location_of(node),
         )
-        for node, own in list(rejected_nodes(walk, failure).items())[:1]
+        for node, own in list(rejected_nodes(walk, as_difference(failure)).items())[:1]
     ]
     record.results += verdicts.node_results(file, (), faults, record.origin)
     record.graph = verdicts.graph_of(file, walk, record.results)
     suspects = tuple(fault.principal.name for fault in faults)
-    finding = rejected(failure).finding(
+    finding = as_difference(failure).finding(
         rules.MODEL_ERROR, suspects=suspects, explained_by_nodes=bool(faults), **common
     )
     record.results.append(

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from opcheck.checks.nodes.examination import Examination
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site, run_call
 from opcheck.judge import limits, op_traits
+from opcheck.judge.case import Case
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
 from opcheck.results import rules
@@ -31,19 +32,12 @@ class _Abandoned(Exception):
     """Leaves a subgraph that holds an unknown value."""
 
 
-def walk(
-    nodes: Examination,
-    inputs: Sequence[Any],
-    probe: str,
-    trigger: str = "",
-    may_overflow: bool = False,
-    on_node: Callable[[], None] = lambda: None,
-) -> set[Site]:
+def walk(nodes: Examination, whole: Case, on_node: Callable[[], None] = lambda: None) -> set[Site]:
     """Enter each node's outcome, and return the nodes that failed.
 
     Every node gets eager's values, never the runtime's, so a fault stays at its node.
     """
-    failed: set[Site] = set()
+    probe, failed = whole.probe, set[Site]()
     turns: Counter[Site] = Counter()
 
     def run_eager(site: Site, values: list[Any]) -> Any:
@@ -67,14 +61,16 @@ def walk(
             return output
         with nodes.guard([site]):
             _remember(nodes, site, values)
-            case = NodeCase(site.call, values, output, nodes.tolerance_at(site), may_overflow)
+            case = NodeCase(site.call, values, output, nodes.tolerance_at(site), whole.may_overflow)
             outcome = _check(nodes, case)
-            nodes.enter([site], probe, outcome, case, trigger)
+            nodes.enter(
+                [site], probe, outcome, case, whole.trigger, is_ordinary=whole.level == "error"
+            )
             failed.update([site] if isinstance(outcome, Differs) else [])
         on_node()
         return output
 
-    nodes.program.run(inputs, evaluate)
+    nodes.program.run(whole.inputs, evaluate)
     return failed
 
 

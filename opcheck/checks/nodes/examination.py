@@ -15,6 +15,8 @@ from opcheck.fx.program import Program
 from opcheck.inputs.materialized import Materializer
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
+from opcheck.locate.failure import changed
+from opcheck.results.rules import RULES
 from opcheck.support.errors import InputError, UnsupportedTorchError
 
 
@@ -44,10 +46,14 @@ class Examination:
         case: NodeCase | None = None,
         trigger: str = "",
         made_up: bool = False,
+        is_ordinary: bool = False,
     ) -> None:
+        """``is_ordinary`` says that ordinary inputs of the whole model lead to these values."""
         for site in sites:
             if isinstance(outcome, Differs):
                 failure = self._blame.failure(site.call, outcome, case, probe, trigger)
+                if is_ordinary:
+                    failure = changed(failure, level=RULES[failure.finding.rule_id].level)
                 self.observed[site].add(probe, replace(failure, suspects=(site,), made_up=made_up))
             else:
                 self.observed[site].add(probe, outcome)

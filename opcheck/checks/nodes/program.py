@@ -11,8 +11,9 @@ from opcheck.checks.nodes.verdicts import Verdicts
 from opcheck.checks.record import RunRecord
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.inputs.shapes import DynamicAxes
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.symbols import Sizes
+from opcheck.judge.case import Case
 
 
 def check_program(
@@ -29,6 +30,6 @@ def check_program(
     nodes = Examination(program, runner, record, only)
     nodes.find_untranslatable()
     if inputs is not None and "example" in runner.options.probes:
-        walk(nodes, inputs, "example")
+        walk(nodes, Case("example", [inputs], "real"))
     MadeUpProbes(nodes, DynamicAxes(program, {})).run(other_sizes, empty_sizes)
     return Verdicts(nodes, record.origin)

@@ -15,7 +15,7 @@ from opcheck.judge import op_traits
 from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
-from opcheck.models.candidates import as_difference
+from opcheck.models.model import as_difference
 from opcheck.models.route import Lowering
 from opcheck.onnx_graph import formats
 from opcheck.results import rules

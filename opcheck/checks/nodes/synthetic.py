@@ -14,8 +14,8 @@ from opcheck.inputs import crash_guard, edge
 from opcheck.inputs.assumptions import divide_evenly
 from opcheck.inputs.materialized import ImpossibleSizes, bytes_needed
 from opcheck.inputs.narrowed import narrowed
+from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.resampled import resampled
-from opcheck.inputs.shapes import DynamicAxes
 from opcheck.inputs.symbols import Sizes, symbols_in
 from opcheck.judge import limits
 from opcheck.judge.excuses import Excuse

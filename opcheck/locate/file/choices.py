@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from opcheck.checks.file.comparison import Comparison, Judged
+from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs, Match
+from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.stretches import stretches_of
 from opcheck.models.recording import TooMuchToRecord
-from opcheck.models.trace import Entry, is_float
+from opcheck.models.trace import Entry
 from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.arrays import is_float
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.progress import OnProgress
 
@@ -17,7 +19,7 @@ _JUMPS = op_kinds.CHOICES | {
 }
 
 
-def settled(comparison: Comparison, judged: Judged, progress: OnProgress) -> Judged:
+def settled(comparison: FileComparison, judged: Judged, progress: OnProgress) -> Judged:
     """A match instead of a difference, if a flipped choice is all there is to it.
 
     That needs every stretch to be right on the reference's values, and the whole file to reach

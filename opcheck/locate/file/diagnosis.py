@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from opcheck.checks.file.comparison import Comparison, Judged
-from opcheck.checks.file.loudness import Ratio
+from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs
+from opcheck.judge.snr import Ratio
 from opcheck.locate.file import ranking
+from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.faults import Fault, Faults
 from opcheck.locate.file.fusion import wrongly_optimized
 from opcheck.locate.file.ranking import Layer
@@ -50,7 +51,7 @@ def lowest_grade(ratios: Sequence[Ratio]) -> float:
     return min((ratio.grade for ratio in ratios), default=float("inf"))
 
 
-def stage_of(comparison: Comparison, judged: Judged, plain: Callable[[], PieceRunner]) -> str:
+def stage_of(comparison: FileComparison, judged: Judged, plain: Callable[[], PieceRunner]) -> str:
     """``plain`` gives ONNX Runtime on the CPU, which may be the comparison's own runner."""
     if judged.level == "none" or (judged.ratios and judged.level == "warning"):
         return "file"
@@ -58,15 +59,16 @@ def stage_of(comparison: Comparison, judged: Judged, plain: Callable[[], PieceRu
     if comparison.kind == "float16" and lowest_grade(judged.ratios) == -float("inf"):
         return "file"
     has_levels = comparison.runner.worker.describe().lower_optimizations
-    if has_levels and comparison.judge(judged.case, "none").level == "none":
+    if has_levels and comparison.judge(judged.case, comparison.model("none")).level == "none":
         return "runtime-optimizer"
-    if not comparison.is_plain and comparison.judge(judged.case, "none", plain()).level == "none":
-        return "runtime"
-    return "file"
+    if comparison.is_plain:
+        return "file"
+    is_right = comparison.judge(judged.case, comparison.model("none", plain())).level == "none"
+    return "runtime" if is_right else "file"
 
 
 def diagnose(
-    comparison: Comparison,
+    comparison: FileComparison,
     judged: Judged,
     stage: str,
     plain: Callable[[], PieceRunner],
@@ -108,7 +110,7 @@ def diagnose(
     return Diagnosis(judged, stage, walk, faults.stretches, layers() if has_ranks else (), found)
 
 
-def loss_in_the_runtime(comparison: Comparison, diagnosis: Diagnosis) -> str:
+def loss_in_the_runtime(comparison: FileComparison, diagnosis: Diagnosis) -> str:
     """A sentence, if the layers do not account for the noise and the runtime's fusions do."""
     judged = diagnosis.judged
     grade = lowest_grade(judged.ratios)
@@ -118,7 +120,7 @@ def loss_in_the_runtime(comparison: Comparison, diagnosis: Diagnosis) -> str:
         or diagnosis.stage != "file"
     ):
         return ""
-    plain = lowest_grade(comparison.judge(judged.case, "none").ratios)
+    plain = lowest_grade(comparison.judge(judged.case, comparison.model("none")).ratios)
     if not grade + _MUCH_DB < plain < float("inf") or comparison.kind in narrow.HALVES:
         return ""
     return (
@@ -128,12 +130,12 @@ def loss_in_the_runtime(comparison: Comparison, diagnosis: Diagnosis) -> str:
     )
 
 
-def layers_of(comparison: Comparison, stretches: Sequence[Stretch]) -> list[Layer]:
+def layers_of(comparison: FileComparison, stretches: Sequence[Stretch]) -> list[Layer]:
     return ranking.layers_of(stretches) if comparison.kind else []
 
 
 def ranked(
-    comparison: Comparison,
+    comparison: FileComparison,
     judged: Judged,
     walk: Walk,
     layers: Sequence[Layer],

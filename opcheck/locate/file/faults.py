@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from opcheck.checks.file.comparison import Comparison, Judged, rejected
 from opcheck.fx import tensors
+from opcheck.judge.case import Judged
 from opcheck.judge.compare import distance, magnitudes, outside_tolerance, wrong_values
 from opcheck.judge.outcome import MATCH, Differs
+from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.stretches import Stretch, is_right_when_wide, stretches_of
 from opcheck.locate.file.walk import Walk
 from opcheck.locate.file.weights import differing_weight
-from opcheck.models.trace import Entry, as_float, is_float, nearby
+from opcheck.models.model import as_difference
+from opcheck.models.trace import Entry, nearby
 from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.stepping import LARGEST_HALF
 from opcheck.results import rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Mismatch, ValueInfo
-from opcheck.runtimes.protocol import RuntimeFailure
 
 _SURELY_WRONG = 1e-3
 _SHARE_OF_THE_WORST = 0.1
@@ -59,7 +61,7 @@ class Faults:
 
     def __init__(
         self,
-        comparison: Comparison,
+        comparison: FileComparison,
         judged: Judged,
         walk: Walk,
         stage: str,
@@ -97,7 +99,7 @@ class Faults:
     def _rejections(self) -> Iterator[Fault]:
         whole = self._judged.failure
         for node, failure in rejected_nodes(self._walk, whole).items() if whole else ():
-            yield self.at([node], node, rejected(failure))
+            yield self.at([node], node, failure)
 
     def overflows(self) -> Iterator[Fault]:
         walk, file = self._walk, self._walk.file
@@ -118,7 +120,7 @@ class Faults:
                 nodes,
                 nodes[0],
                 Differs(rules.HALF_OVERFLOW, "overflows float16", detail),
-                level="warning" if is_hidden else "error",
+                level=self._judged.case.level,
                 attribution=hidden if is_hidden else "",
                 advice=f"Keep these nodes in float32: node_block_list={[n.name for n in nodes]}.",
             )
@@ -152,7 +154,7 @@ class Faults:
 
     def _is_beyond_half_rounding(self, stretch: Stretch) -> bool:
         """Such a node is wrong, and not just noisy, unless the user has set the limit."""
-        comparison, is_edge = self._comparison, self._judged.case.probe == "edge"
+        comparison, is_edge = self._comparison, self._judged.case.origin == "unusual"
         has_own_limit = comparison.options.min_snr_db is not None
         is_far = stretch.match.error > _NO_ROUNDING and not is_choice(stretch)
         if comparison.kind not in narrow.HALVES or not is_far or has_own_limit or is_edge:
@@ -245,17 +247,18 @@ class Faults:
         return outcome.finding(**{"stage": self._stage, **common, **fields})
 
 
-def rejected_nodes(walk: Walk, whole: RuntimeFailure) -> dict[Node, RuntimeFailure]:
+def rejected_nodes(walk: Walk, whole: Differs) -> dict[Node, Differs]:
     """An error that every piece has, such as too new an opset, is no node's."""
-    words = set(re.split(r"[\s()'\",]+|Node:", whole.text))
+    words = set(re.split(r"[\s()'\",]+|Node:", whole.summary))
     if not walk.rejections:
         # A false declaration, say, which no piece of the file has.
         named = [node for node in walk.file.nodes if words & {node.name, *node.outputs}]
         return dict.fromkeys(named[:1], whole)
+    refused = {node: as_difference(own) for node, own in walk.rejections.items()}
     return {
         node: own
-        for node, own in walk.rejections.items()
-        if own.kind != "error" or own.text != whole.text or words & {node.name, node.op_type}
+        for node, own in refused.items()
+        if own.rule is not rules.RUNTIME_ERROR or own != whole or words & {node.name, node.op_type}
     }
 
 

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.matching import EXACT, ROUNDING, Lineage, Match, Matcher
 from opcheck.locate.file.resync import Pin, Resync
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
-from opcheck.models.trace import Entry, Trace, as_float, is_float, relative_error
+from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.stepping import Step, overflows
 from opcheck.runtimes.protocol import Array

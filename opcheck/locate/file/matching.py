@@ -5,16 +5,9 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from opcheck.models.trace import (
-    Entry,
-    Trace,
-    between,
-    is_float,
-    is_telling,
-    layers_before,
-    nearby,
-)
+from opcheck.models.trace import Entry, Trace, between, is_telling, layers_before, nearby
 from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph.arrays import is_float
 from opcheck.runtimes.protocol import Array
 
 EXACT = 3e-5

@@ -9,8 +9,9 @@ import numpy as np
 
 from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.stretches import Stretch
-from opcheck.models.trace import Entry, as_float, is_float
+from opcheck.models.trace import Entry
 from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from opcheck.locate.file.matching import EXACT, Lineage, Match, Matcher, form_of
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
-from opcheck.models.trace import Entry, is_float, is_telling, layers_before, nearby
+from opcheck.models.trace import Entry, is_telling, layers_before, nearby
 from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph.arrays import is_float
 from opcheck.onnx_graph.file import Node
 
 _LOOKAHEAD = 24

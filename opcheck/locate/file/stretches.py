@@ -6,8 +6,9 @@ from itertools import takewhile
 
 from opcheck.locate.file.matching import ROUNDING, Match
 from opcheck.locate.file.walk import Walk
-from opcheck.models.trace import Entry, as_float, between, is_float
+from opcheck.models.trace import Entry, between
 from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results.base import Location

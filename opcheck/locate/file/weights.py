@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.stretches import Stretch
 from opcheck.models.reference import Reference
-from opcheck.models.trace import as_float, is_float, relative_error
+from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.runtimes.protocol import Array
 
 _STORAGE_ERROR = {4: 1e-4, 8: 1e-4, 2: 1e-2}

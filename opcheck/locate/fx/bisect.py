@@ -7,28 +7,70 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcheck.checks.model.compare import Comparison
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
-from opcheck.fx.trace import Trace, values_at, without_assertions
+from opcheck.fx.trace import values_at, without_assertions
 from opcheck.judge.outcome import Differs
+from opcheck.locate.fx.on_case import OnCase
 from opcheck.models.candidates import Candidate
 
 MOST_SUSPECTS = 4
 _SECONDS = 60.0
 _NARROW_EPSILONS = 16
+_SAMPLE_SIZE = 512
+_GLANCE = 8
 
 
-def empty_trace(program: Program, output: int | None) -> Trace:
-    """One that takes two values for the same if the coarsest float on the way may part them."""
-    computed = tensors.tensors_in([s.call.output for s in program.sites_behind_output(output)])
-    narrow = [torch.finfo(t.dtype).eps for t in computed if t.dtype in tensors.HALVES]
-    return Trace(max([1e-3, *(_NARROW_EPSILONS * eps for eps in narrow)]))
+class RightValues:
+    """A sample of every tensor that a right run computes."""
+
+    def __init__(self, program: Program, output: int | None) -> None:
+        """Two values are taken for the same if the coarsest float on the way may part them."""
+        computed = tensors.tensors_in([s.call.output for s in program.sites_behind_output(output)])
+        narrow = [torch.finfo(t.dtype).eps for t in computed if t.dtype in tensors.HALVES]
+        self._relative = max([1e-3, *(_NARROW_EPSILONS * eps for eps in narrow)])
+        self._samples: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        self._glances: dict[tuple[int, ...], torch.Tensor] = {}
+
+    def evaluate(self, site: Site, values: list[Any]) -> Any:
+        return self.add(without_assertions(site, values))
+
+    def holds(self, output: Any) -> bool:
+        return all(map(self._holds, tensors.tensors_in(output)[:1]))
+
+    def add(self, output: Any) -> Any:
+        for tensor in tensors.tensors_in(output) if tensors.has_data(output) else ():
+            self._samples.setdefault(_shape(tensor), []).append(_sample(tensor))
+        return output
+
+    def _holds(self, tensor: torch.Tensor) -> bool:
+        """A glance at a few elements of all samples at once leaves few to read in full."""
+        shape, sample = _shape(tensor), _sample(tensor)
+        if shape not in self._samples:
+            return False
+        if shape not in self._glances:
+            self._glances[shape] = torch.stack([each[:_GLANCE] for each in self._samples[shape]])
+        sizes = sample.abs().where(sample.abs() < 1e30, 0)
+        allowed = self._relative * (sizes + sizes.square().mean().sqrt())
+        near = ((self._glances[shape] - sample[:_GLANCE]).abs() <= allowed[:_GLANCE]).all(1)
+        seen = (self._samples[shape][index] for index in near.nonzero().flatten().tolist())
+        return any(bool(((each - sample).abs() <= allowed).all()) for each in seen)
+
+
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, *[2] * tensor.is_complex())
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """With NaN and the infinities as numbers that only equal themselves."""
+    flat = tensors.as_real(tensor).flatten()
+    sample = flat[:: max(1, len(flat) // _SAMPLE_SIZE) | 1].to(torch.float64, copy=True)
+    return sample.nan_to_num_(nan=1e300, posinf=1e301, neginf=-1e301)
 
 
 def in_graph(
-    program: Program, inputs: Sequence[Any], output: int | None, trace: Trace
+    program: Program, inputs: Sequence[Any], output: int | None, right: RightValues
 ) -> list[Site]:
     """The earliest nodes, behind a wrong output, from which on no value occurs in the right run."""
     strange: set[Node] = set()
@@ -40,7 +82,7 @@ def in_graph(
             raise TimeoutError
         current[:] = [site]
         result = without_assertions(site, values)
-        if not trace.holds(result):
+        if not right.holds(result):
             strange.add(site.node)
         return result
 
@@ -62,7 +104,7 @@ def in_graph(
 
 
 def in_runtime(
-    program: Program, comparison: Comparison, output: int | None, candidate: Candidate, fuses: bool
+    program: Program, comparison: OnCase, output: int | None, candidate: Candidate, fuses: bool
 ) -> list[Site]:
     """Bisect over models cut off at one value. Exposing all values at once would undo fusions."""
     inputs, named = comparison.case.inputs, candidate.computed

@@ -26,7 +26,6 @@ def follow_choices(
     program: Program,
     inputs: Sequence[Any],
     candidate: Candidate,
-    actual: Sequence[torch.Tensor],
     judge_of: Callable[..., OutputJudge],
     skipped: Collection[int] = (),
 ) -> Outcome:
@@ -54,7 +53,7 @@ def follow_choices(
 
     if seen:
         program.run(inputs, choose)
-    if not flipped:
+    if not flipped or isinstance(actual := candidate.run(inputs), Differs):
         return _NOTHING_TO_FOLLOW
     sources = [node for site in choices for node in _float_sources(site) if node in seen]
 

@@ -1,30 +1,31 @@
 """After a whole-model mismatch: go through the export's steps, and name the first wrong one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from opcheck.checks.cases import Case
-from opcheck.checks.model.compare import Comparison
-from opcheck.checks.nodes.activations import walk
-from opcheck.checks.nodes.examination import Examination
-from opcheck.checks.oracle import Oracle
 from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
+from opcheck.judge.case import Case
 from opcheck.judge.outcome import Differs, Match
 from opcheck.locate.fx import bisect
+from opcheck.locate.fx.on_case import OnCase
 from opcheck.models.candidates import EagerCandidate
+from opcheck.models.reference import Reference
 from opcheck.models.route import Route
 from opcheck.results import rules
 from opcheck.results.records import Finding
+
+FailingNodes = Callable[[Case, bool], Mapping[Site, Sequence[Finding]]]
+"""The nodes that fail alone under a case's probe; with True, only those that do on that case."""
 
 _REFUSALS = (rules.RUNTIME_ERROR.id, rules.MISSING_KERNEL.id)
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class WrongStage:
     """The stage of a mismatch, and the evidence for it."""
 
     stage: str
@@ -41,10 +42,10 @@ class StageSearch:
     """Finds the stage of each mismatch of one model."""
 
     route: Route
-    oracle: Oracle
-    nodes: Examination
+    reference: Reference
+    failing_nodes: FailingNodes
 
-    def diagnose(self, comparison: Comparison, difference: Differs) -> Diagnosis:
+    def diagnose(self, comparison: OnCase, difference: Differs) -> WrongStage:
         return (
             self._fixed_input(comparison.case)
             or self._in_pytorch(comparison)
@@ -56,17 +57,17 @@ class StageSearch:
     def _captured(self) -> Program:
         return Program(self.route.capture())
 
-    def _fixed_input(self, case: Case) -> Diagnosis | None:
+    def _fixed_input(self, case: Case) -> WrongStage | None:
         for node, value in zip(self.route.program.inputs, case.inputs, strict=True):
             if not fits(recorded := node.meta.get("val"), value):
-                return Diagnosis(
+                return WrongStage(
                     "capture",
                     f"The export fixed the input {node.name} as {tensors.info(recorded)}, but the"
                     f" model also takes {tensors.info(value)}.",
                 )
         return None
 
-    def _in_pytorch(self, comparison: Comparison) -> Diagnosis | None:
+    def _in_pytorch(self, comparison: OnCase) -> WrongStage | None:
         program, case = self.route.program, comparison.case
         decomposed = comparison(EagerCandidate(program))
         if not isinstance(decomposed, Differs):
@@ -74,37 +75,32 @@ class StageSearch:
         is_captured_wrongly = isinstance(comparison(EagerCandidate(self._captured)), Differs)
 
         def suspects() -> list[Site]:
-            trace = bisect.empty_trace(program, decomposed.output)
+            right = bisect.RightValues(program, decomposed.output)
             if is_captured_wrongly:
-                trace = self.oracle.trace(case.inputs, trace)
+                for entry in self.reference.trace(case.inputs).entries:
+                    right.add(tensors.from_array(entry.value))
             else:
-                self._captured.run(case.inputs, trace.evaluate)
-            return bisect.in_graph(program, case.inputs, decomposed.output, trace)
+                self._captured.run(case.inputs, right.evaluate)
+            return bisect.in_graph(program, case.inputs, decomposed.output, right)
 
         if is_captured_wrongly:
             evidence = "The graph that torch.export captured differs from the module, in PyTorch."
-            return Diagnosis("capture", f"{evidence} {case.hint}".strip(), suspects)
+            return WrongStage("capture", f"{evidence} {case.hint}".strip(), suspects)
         evidence = "The captured graph is right in PyTorch, and the decomposed one is wrong."
-        return Diagnosis("decomposition", evidence, suspects)
+        return WrongStage("decomposition", evidence, suspects)
 
-    def _failing_nodes(self, case: Case, output: int | None) -> Diagnosis | None:
+    def _failing_nodes(self, case: Case, output: int | None) -> WrongStage | None:
         program = self.route.program
         behind = program.sites_behind_output(output)
-        if not case.chosen:  # Else walked already.
-            behind = behind & walk(
-                self.nodes, case.inputs, case.probe, case.trigger, case.may_overflow
-            )
+        failing = self.failing_nodes(case, True)
         culprits = {
-            site: failure.finding
+            site: finding
             for site in program.sites
             if site in behind
-            for failure in self.nodes.observed[site].failures
-            if failure.finding.probe == case.probe
-            and failure.finding.rule_id != rules.IMPRECISE_KERNEL.id
+            for finding in failing.get(site, ())
+            if finding.rule_id != rules.IMPRECISE_KERNEL.id
             # A model that gave outputs has had such a node folded into a constant.
-            if output is None
-            or failure.finding.rule_id not in _REFUSALS
-            or site.node in program.varying
+            if output is None or finding.rule_id not in _REFUSALS or site.node in program.varying
         }
         sites = [site for site in culprits if not any(s in culprits for s in inner_sites(site))]
         if not sites:
@@ -112,10 +108,10 @@ class StageSearch:
         many = f"{len(sites)} failing nodes explain it."
         evidence = many if len(sites) > 1 else "A failing node explains it."
         first = culprits[sites[0]]
-        return Diagnosis(first.stage, evidence, lambda: sites, node_finding=first)
+        return WrongStage(first.stage, evidence, lambda: sites, node_finding=first)
 
 
-def after_translation(route: Route, comparison: Comparison, difference: Differs) -> Diagnosis:
+def after_translation(route: Route, comparison: OnCase, difference: Differs) -> WrongStage:
     step = next(
         step
         for step in route.steps()
@@ -124,7 +120,7 @@ def after_translation(route: Route, comparison: Comparison, difference: Differs)
     # Only a match will do: an inconclusive comparison has checked nothing.
     right = (how for how, each in step.workarounds.items() if isinstance(comparison(each), Match))
     fuses = step.stage == "runtime-optimizer"
-    return Diagnosis(
+    return WrongStage(
         step.stage,
         step.evidence,
         lambda: bisect.in_runtime(

@@ -1,21 +1,23 @@
 """A right ONNX model of the reference, to take nodes from."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opcheck.checks.cases import Case
-from opcheck.checks.file.cases import FileCases
-from opcheck.checks.file.comparison import Comparison
 from opcheck.checks.file.sides import Sides
 from opcheck.fx import tensors
+from opcheck.inputs.clues import FileClues
+from opcheck.inputs.sizes import SizeCases
 from opcheck.isolation.forking import isolated
+from opcheck.judge.case import Case
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
+from opcheck.locate.file.comparison import FileComparison
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
 from opcheck.onnx_graph.building import declare_like
@@ -36,10 +38,10 @@ class Donor:
 
     def case(self, case: Case) -> Case:
         inputs = self.reference.leaves_of([case.inputs[at] for at in self.positions])
-        return Case(case.probe, inputs, self.reference.run(inputs), case.trigger)
+        return replace(case, steps=[inputs])
 
 
-def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> Donor | None:
+def find_donor(sides: Sides, comparison: FileComparison, cases: Sequence[Case]) -> Donor | None:
     """The first that is right on all the cases."""
     reference, folder = comparison.reference, sides.worker.folder
     if isinstance(reference, OnnxReference):
@@ -50,14 +52,14 @@ def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> D
             converted = with_opset(reference.file, comparison.file.opset, folder / "donor.onnx")
             return Donor(sides.onnx_reference(converted, reference.example), positions)
         return None
-    for path in _exports(comparison, folder):
+    for path in _exports(comparison, cases, folder):
         try:
             file = _with_inputs_of(comparison.file, path)
             used = [comparison.pairing.inputs[name_of(value)] for value in file.inputs]
             given = [reference.example[at] for at in used]
             donor = Donor(sides.onnx_reference(file, given), used)
             if file.opset == comparison.file.opset and all(
-                _is_right(donor, comparison, case) for case in cases if case.probe != "edge"
+                _is_right(donor, comparison, case) for case in cases if case.level == "error"
             ):
                 return donor
         except Exception as error:  # Then the other exporter may do better.
@@ -68,18 +70,18 @@ def find_donor(sides: Sides, comparison: Comparison, cases: Sequence[Case]) -> D
 class _AsTheFile(torch.nn.Module):
     """The module, with the inputs and the outputs that the file has."""
 
-    def __init__(self, comparison: Comparison, inputs: Sequence[Any]) -> None:
+    def __init__(self, comparison: FileComparison, inputs: Sequence[Any]) -> None:
         super().__init__()
         reference = comparison.reference
         assert isinstance(reference, ModuleReference)
-        self.model, self._oracle = reference.exportable, reference.oracle
+        self.model, self._arguments = reference.exportable, reference.arguments
         self._pairing, self._inputs = comparison.pairing, inputs
 
     def forward(self, *given: torch.Tensor) -> tuple[Any, ...]:
         inputs = list(self._inputs)
         for position, value in zip(self._pairing.inputs.values(), given, strict=True):
             inputs[position] = value
-        args, kwargs = self._oracle.arguments(inputs)
+        args, kwargs = self._arguments(inputs)
         leaves = tensors.leaves(self.model(*args, **kwargs))
         numbers = [
             leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float | torch.SymInt)
@@ -87,12 +89,12 @@ class _AsTheFile(torch.nn.Module):
         return tuple(self._pairing.expected(numbers))
 
 
-def _exports(comparison: Comparison, folder: Path) -> Iterator[Path]:
+def _exports(comparison: FileComparison, cases: Sequence[Case], folder: Path) -> Iterator[Path]:
     """The exporter that is likelier to have made the file goes first."""
     file, pairs = comparison.file, comparison.pairing
     # An exporter takes a size of 1 for fixed.
-    larger = FileCases(comparison.reference, pairs, comparison.options).sizes()
-    inputs = next(larger, comparison.example).inputs
+    clues = FileClues(comparison.reference, pairs, False, comparison.options.seed)
+    inputs = next(iter(SizeCases(clues, cases[0], comparison.options.seed).near), cases[0]).inputs
     given = tuple(torch.as_tensor(inputs[at]) for at in pairs.inputs.values())
     shapes = {name_of(value): declared_shape(value) or () for value in file.inputs}
     axes = {
@@ -134,9 +136,12 @@ def _with_inputs_of(file: OnnxFile, path: Path) -> OnnxFile:
     return donor
 
 
-def _is_right(donor: Donor, comparison: Comparison, case: Case) -> bool:
+def _is_right(donor: Donor, comparison: FileComparison, case: Case) -> bool:
     pairs, reference = comparison.pairing, comparison.reference
+    noise = functools.partial(reference.perturbed, case.inputs)
+    skipped = range(len(pairs.outputs)) if case.only_finite or case.masks else ()
     judge = OutputJudge(
-        pairs.expected(case.expected), lambda: map(pairs.expected, reference.noise(case.inputs))
+        comparison.expected(case), lambda: map(pairs.expected, noise()), skipped=skipped
     )
-    return not isinstance(judge.compare(donor.case(case).expected), Differs)
+    actual = donor.reference.run(donor.case(case).inputs)
+    return not isinstance(actual, Differs) and not isinstance(judge.compare(actual), Differs)

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opcheck.checks.file.comparison import Judged
-from opcheck.checks.file.loudness import Ratio
+from opcheck.judge.case import Judged
+from opcheck.judge.snr import Ratio
 from opcheck.locate.file.diagnosis import lowest_grade
 from opcheck.locate.file.ranking import Layer
 
@@ -35,7 +35,7 @@ def fewest_layers(
 
     def reaches(count: int, strictly: bool) -> bool:
         for each in tried(count):
-            is_real = each.case.probe in ("example", "user")
+            is_real = each.case.is_real
             least = aim if is_real else aim - _MADE_UP_ALLOWANCE_DB
             # Made-up inputs can leave a channel nearly silent. The level says if that counts.
             ratios = [r if is_real else replace(r, channel_db=math.inf) for r in each.ratios]

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.checks.file import whole_file
-from opcheck.checks.file.comparison import Comparison, Judged
+from opcheck.judge.case import Judged
 from opcheck.locate.failure import Failure
+from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.diagnosis import Diagnosis, diagnose, layers_of, ranked
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.walk import Walk
+from opcheck.locate.locator import gravest_first
 from opcheck.mend import changes
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.shipped import graft, precision
@@ -59,7 +60,7 @@ def grafts(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
         yield Refusal(_PUT_BACK, "the reference has no right export at the file's opset")
         return
     faulty = [each.judged for each in examination.diagnoses if each.faults]
-    failed = [*whole_file.failures(examination.judged)[:1], *faulty]
+    failed = [*gravest_first(examination.judged)[:1], *faulty]
     for judged in {id(each): each for each in failed}.values():
         try:
             yield from _Grafts(trial, donor).for_case(judged)
@@ -92,7 +93,7 @@ class _Grafts:
             if layers := ranked(comparison, *lined_up, precision.worst_grade, self._tools.progress):
                 yield self._widened(walk, layers)
 
-    def _lined_up(self, judged: Judged) -> tuple[Comparison, Diagnosis]:
+    def _lined_up(self, judged: Judged) -> tuple[FileComparison, Diagnosis]:
         """The file, with the donor. If that is the reference, the check has done it."""
         sides, examination, donor = self._sides, self._examination, self._donor
         for diagnosis in examination.diagnoses if donor.reference is sides.reference else ():
@@ -102,15 +103,18 @@ class _Grafts:
         if not isinstance(sides.request.reference, Path):
             options = replace(options, input_map={}, output_map={})
         example = donor.case(examination.comparison.example)
-        comparison = Comparison(donor.reference, sides.runner(self._file), example, options)
-        own, plain = comparison.judge(donor.case(judged.case)), lambda: sides.plain(self._file)
+        comparison = FileComparison(donor.reference, sides.runner(self._file), example, options)
+        own, plain = (
+            comparison.judge(donor.case(judged.case), comparison.model()),
+            lambda: sides.plain(self._file),
+        )
         return comparison, diagnose(
             comparison, own, "file", plain, self._tools.progress, ranks="for blame"
         )
 
     def _widened(self, walk: Walk, worst_first: Sequence[Layer]) -> Build:
         comparison = self._examination.comparison
-        cases = [each.case for each in self._examination.judged if each.case.probe != "edge"]
+        cases = [each.case for each in self._examination.judged if each.case.level == "error"]
 
         def nodes_of(layer: Layer) -> list[Node]:
             return list(dict.fromkeys(node for each in layer.stretches for node in each.nodes))
@@ -124,7 +128,7 @@ class _Grafts:
             self._tools.step(f"Trying {len(layers)} layers in float32")
             edit(layers).save(path := self._tools.new_path())
             runner = self._sides.runner(OnnxFile(path))
-            found = [comparison.judge(case, runner=runner) for case in cases]
+            found = [comparison.judge(case, comparison.model(runner=runner)) for case in cases]
             self._tools.discard(path)
             return found
 

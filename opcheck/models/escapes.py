@@ -12,13 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opcheck.fx import source, tensors
-from opcheck.judge.model import OutputJudge
-from opcheck.judge.outcome import Differs
+from opcheck.judge.case import Origin
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import Conditions, ModuleRunner
-from opcheck.results import messages, rules
 from opcheck.results.base import Location
-from opcheck.results.records import Finding
 
 Escapes = list[tuple[Location | None, str]]
 """In order, the line of each such value, and the value as text."""
@@ -44,16 +41,16 @@ def inputs_that_move_them(
     Only the tracer shows what Python does with a size, and that costs more than a plain run.
     """
 
-    def escapes_on(inputs: Sequence[Any], most: int | None, **limits: Any) -> Any:
+    def escapes_on(inputs: Sequence[Any], most: int | None, origin: Origin = "real") -> Any:
         if sizes_follow_data:
             with contextlib.suppress(Exception):  # Not every module can be traced.
-                return reference.oracle.call(_traced_escapes, inputs, **limits)[1]
-        return reference.oracle.call(_eager_escapes, inputs, most, **limits)
+                return reference.call(_traced_escapes, inputs, origin=origin)[1]
+        return reference.call(_eager_escapes, inputs, most, origin=origin)
 
     seen = [first := escapes_on(reference.example, None)]
-    for inputs in _bolder(reference.example, seed) if first else ():
+    for inputs in _varied(reference.example, seed) if first else ():
         with contextlib.suppress(Exception):  # The model does not accept them.
-            escapes = escapes_on(inputs, len(first), limits=reference.limits)
+            escapes = escapes_on(inputs, len(first), origin="made up")
             if escapes not in seen and len(seen) <= _MOST_CASES:
                 seen.append(escapes)
                 yield inputs
@@ -70,8 +67,8 @@ def inputs_that_move_them(
 def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Location]:
     """The lines that the tracer warns of, and that give another value on the failing inputs."""
     try:
-        warned, before, _ = reference.oracle.call(_traced_escapes, reference.example)
-        _, after, _ = reference.oracle.call(_traced_escapes, failing, limits=reference.limits)
+        warned, before, _ = reference.call(_traced_escapes, reference.example)
+        _, after, _ = reference.call(_traced_escapes, failing, origin="made up")
     except Exception:  # Then the tracer did not make the file.
         return []
 
@@ -83,24 +80,10 @@ def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Loca
     return [line for line in lines if values_at(line, after) not in ([], values_at(line, before))]
 
 
-def forgotten_state(reference: ModuleReference) -> Iterator[Finding]:
-    """No file can follow a module whose second call gives another answer than its first."""
-    oracle = reference.oracle
-    calls = oracle.first_calls
-    if calls.again and calls.changed:
-        judge = OutputJudge(oracle.run_example(), lambda: oracle.noise(oracle.example))
-        if isinstance(judge.compare_eager(oracle.select(calls.again)), Differs):
-            rule, names = rules.STATE_FORGOTTEN, ", ".join(list(calls.changed)[:_MOST_CASES])
-            fields = {"stage": "capture", "probe": "example", "party": "model", "advice": rule.help}
-            yield messages.finding(
-                rule, "forgets what the module keeps between calls", names, **fields
-            )
-
-
 def size_thresholds(reference: ModuleReference) -> list[tuple[int, int]]:
     """Where Python compares a size with a number: that size in the example, and the number."""
     try:
-        _, escapes, compared = reference.oracle.call(_traced_escapes, reference.example)
+        _, escapes, compared = reference.call(_traced_escapes, reference.example)
     except Exception:
         return []
     # A loop in steps makes one turn for every size up to its step.
@@ -113,7 +96,7 @@ def size_thresholds(reference: ModuleReference) -> list[tuple[int, int]]:
 
 
 def lines_calling(reference: ModuleReference, function: str) -> list[Location]:
-    calls = reference.oracle.call(_eager_escapes, reference.example, None, [function])
+    calls = reference.call(_eager_escapes, reference.example, None, [function])
     return list(dict.fromkeys(line for line, _ in calls if line))
 
 
@@ -193,7 +176,7 @@ def _traced_escapes(
     return warned, watching.escapes, watching.thresholds
 
 
-def _bolder(example: Sequence[Any], seed: int) -> Iterator[list[Any]]:
+def _varied(example: Sequence[Any], seed: int) -> Iterator[list[Any]]:
     """Whole numbers stay within the example's range, or next to it, so as to stay valid."""
     generator = torch.Generator().manual_seed(seed % 2**63)
 

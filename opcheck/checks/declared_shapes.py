@@ -1,15 +1,19 @@
 """Whether the shapes that a file declares are those that it takes and returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from opcheck.checks.cases import Case
 from opcheck.fx import tensors
+from opcheck.judge.case import Case, Outputs
 from opcheck.judge.outcome import Differs
 from opcheck.locate.failure import Failure
 from opcheck.models.candidates import OnnxCandidate
+from opcheck.models.model import Model
+from opcheck.models.pairing import PairedFile
+from opcheck.onnx_graph.file import name_of
 from opcheck.results import rules
 
 Shape = Sequence[int]
@@ -20,15 +24,28 @@ _FIX_THE_RANK = (
 )
 
 
-def untrue_shape(shipped: OnnxCandidate, case: Case) -> Failure | None:
-    """For a case on which the file gave the right outputs."""
-    inputs, outputs = (
-        [tensors.as_real(torch.as_tensor(value)).shape for value in values]
-        for values in (shipped.host.program.onnx_inputs(case.inputs), case.expected)
-    )
-    if case.probe == "edge" or not (difference := contradiction(shipped.model, inputs, outputs)):
+def untrue_shape(model: Model, case: Case, expected: Outputs) -> Failure | None:
+    """For a case on which the model gave the right outputs."""
+    if isinstance(model, OnnxCandidate):
+        graph = model.model.graph
+        given: Iterable[tuple[ir.Value, Any]] = zip(
+            graph.inputs, model.host.program.onnx_inputs(case.inputs), strict=False
+        )
+        returned = zip(graph.outputs, expected, strict=False)
+    elif isinstance(model, PairedFile):
+        file, pairing = model.pairing.file, model.pairing
+        given = ((value, case.inputs[pairing.inputs[name_of(value)]]) for value in file.inputs)
+        paired = (value for value in file.outputs if value.name in pairing.outputs)
+        returned = zip(paired, expected, strict=False)
+    else:
         return None
-    declared = zip(shipped.model.graph.outputs, outputs, strict=False)
+    inputs, outputs = (
+        {value: tensors.as_real(torch.as_tensor(held)).shape for value, held in side}
+        for side in (given, returned)
+    )
+    if not (difference := contradiction(inputs, outputs)):
+        return None
+    declared = outputs.items()
     rank_varies = any(v.shape is not None and len(v.shape) != len(shape) for v, shape in declared)
     advice = _FIX_THE_RANK if rank_varies else difference.rule.help
     fields = {"probe": case.probe, "trigger": case.trigger, "advice": advice}
@@ -36,13 +53,13 @@ def untrue_shape(shipped: OnnxCandidate, case: Case) -> Failure | None:
 
 
 def contradiction(
-    model: ir.Model, inputs: Sequence[Shape], outputs: Sequence[Shape]
+    inputs: Mapping[ir.Value, Shape], outputs: Mapping[ir.Value, Shape]
 ) -> Differs | None:
-    """The first declared shape that one run proves untrue. A name means one size throughout."""
-    named: dict[str, int] = {}
-    sides = (("input", model.graph.inputs, inputs), ("output", model.graph.outputs, outputs))
-    for side, values, shapes in sides:
-        for value, shape in zip(values, shapes, strict=False):
+    """The first declared shape that one run proves untrue. An input's name is one size."""
+    known: dict[str, int] = {}
+    for side, shapes in (("input", inputs), ("output", outputs)):
+        for value, shape in shapes.items():
+            named = known if side == "input" else dict(known)
             if value.shape is not None and not _is_true(value.shape, shape, named):
                 declared = ", ".join(map(str, value.shape))
                 sizes = [f"{dim} is {named[str(dim)]}" for dim in value.shape if str(dim) in named]
@@ -62,7 +79,7 @@ def _is_true(declared: ir.Shape, shape: Shape, named: dict[str, int]) -> bool:
 
 
 def size_of(dim: ir.SymbolicDim, named: dict[str, int], otherwise: int) -> int:
-    if not dim.value:
+    if dim.value in (None, "", "?", "None"):
         return otherwise
     if dim.value.isidentifier():
         return named.setdefault(dim.value, otherwise)

@@ -1,0 +1,139 @@
+"""The one check of a whole model against its reference, case after case."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from opcheck.checks.declared_shapes import untrue_shape
+from opcheck.checks.record import RunRecord
+from opcheck.exporter.observed import Guard
+from opcheck.inputs.cases import Cases
+from opcheck.judge.case import Case, Judged
+from opcheck.judge.outcome import Differs, Inconclusive, Match
+from opcheck.locate.failure import Failure, add_failure
+from opcheck.locate.locator import Locator
+from opcheck.locate.size_search import SizeSearch, is_of_size
+from opcheck.models.comparison import Comparison
+from opcheck.models.model import Model
+from opcheck.results import messages, rules
+from opcheck.results.records import Result, Verdict
+
+# Each keeps the reference's outputs, and each that fails may cost a search.
+_MOST_KEPT_OF_THE_USERS = 8
+
+
+class WholeModel:
+    """Gathers the outcomes of all cases into the model's one result."""
+
+    def __init__(
+        self, model: Model, comparison: Comparison, locator: Locator, record: RunRecord
+    ) -> None:
+        self._model, self._comparison, self._locator = model, comparison, locator
+        self._record = record
+        self._compared_on: dict[str, None] = {}
+        self._is_proved = False
+        self._doubts: dict[Inconclusive, Case] = {}
+        self.judged: list[Judged] = []
+        """The cases in order, but for most of the user's and those that repeat a failure."""
+        self.failures: list[Failure] = []
+        self.remarks: dict[str, None] = {}
+
+    @property
+    def verdict(self) -> Verdict:
+        """On the values alone, whatever else the model is warned of."""
+        if any(each.level != "none" for each in self.judged):
+            return "fail"
+        return "pass" if self._is_proved else "bypass"
+
+    @property
+    def ran_example(self) -> bool:
+        return any(each.case.probe == "example" and not each.failure for each in self.judged)
+
+    @property
+    def _is_wrong(self) -> bool:
+        return any(each.level == "error" for each in self.judged)
+
+    def judge(self, case: Case) -> Judged:
+        """Leaves no mark on the result."""
+        return self._locator.settle(self._comparison.judge(case, self._model), self._model)
+
+    def check(self, real: Iterable[Case], made_up: Iterable[Case]) -> None:
+        """A model that is wrong anyway needs no more made-up inputs."""
+        for case in real:
+            self._enter(self.judge(case))
+        for case in () if self._is_wrong else made_up:
+            if all(e.level == "none" or e.case.trigger != case.trigger for e in self.judged):
+                self._enter(self.judge(case))
+            if self._is_wrong:
+                break
+        self._conclude()
+        self.failures = [*self._locator.locate(self.judged), *self.failures]
+
+    def find_sizes_that_work(self, cases: Cases, guards: Sequence[Guard] = ()) -> None:
+        """Of the first failure at another size. Noise that crosses its limit has no pattern."""
+        failure = next(filter(is_of_size, self.failures), None)
+        if failure and self.judged[0].level == "none":
+            deadline = time.monotonic() + self._record.options.timeout
+            search = SizeSearch(cases.sizes, cases.sizes.axes, self.judge, guards, deadline)
+            at = self.failures.index(failure)
+            self.failures[at : at + 1] = search.explained(failure)
+
+    def enter_result(self, cases: Cases, quoted_error: str = "") -> None:
+        record, comparison = self._record, self._comparison
+        record.sizes_tried = cases.sizes.tried(each.case for each in self.judged)
+        record.caveats += [*comparison.reference.caveats, *cases.sizes.caveats]
+        record.caveats += (caveat for each in comparison.criteria for caveat in each.caveats)
+        record.caveats += [
+            f"The whole model's comparison on {case.trigger or 'the example'} is inconclusive:"
+            f" {why.detail or why.rule.title}."
+            for why, case in self._doubts.items()
+            if self._is_proved
+        ]
+        record.not_compared = self.verdict == "bypass" and bool(self.judged)
+        record.results.append(self._result(quoted_error))
+
+    def _result(self, quoted_error: str) -> Result:
+        origin, compared_on = self._record.origin, tuple(self._compared_on)
+        if self.failures:
+            # What failing nodes explain is in their results already, so the rest comes first.
+            findings = [failure.finding for failure in self.failures]
+            ranked = sorted(findings, key=lambda finding: finding.explained_by_nodes)
+            location = next(iter(min(ranked, key=messages.gravity).suspect_locations), origin)
+            return messages.failed(ranked, "model", location=location, compared_on=compared_on)
+        if not self._is_proved:
+            none = Inconclusive(rules.NO_VALID_INPUTS, "the chosen probes have none for it")
+            why = next(iter(self._doubts), none)
+            return messages.bypassed(why.rule, "model", why.detail, location=origin)
+        tried = self._record.sizes_tried.items()
+        sizes = ", ".join(f"{name} from {each[0]} to {each[-1]}" for name, each in tried)
+        remarks = filter(None, [*self.remarks, sizes and f"Sizes tried: {sizes}."])
+        fields = {"compared_on": compared_on, "quoted_error": quoted_error}
+        return messages.passed(rules.MODEL_PASS, "model", " ".join(remarks), **fields)
+
+    def _enter(self, judged: Judged) -> None:
+        case, outcome = judged.case, judged.outcome
+        self._comparison.observe(judged)
+        alike = [e for e in self.judged if e.case.probe == "user" and e.level == judged.level]
+        if case.probe != "user" or len(alike) < _MOST_KEPT_OF_THE_USERS:
+            self.judged.append(judged)
+        # Zeros, say, may match whatever the model does.
+        is_telling = case.probe != "edge"
+        if isinstance(outcome, Inconclusive):
+            if is_telling and (case.is_real or outcome.rule is not rules.RANDOM):
+                self._doubts.setdefault(outcome, case)
+            return
+        self._compared_on[case.probe] = None
+        if isinstance(outcome, Match) and is_telling:
+            self._is_proved = True
+            self.remarks[outcome.remark] = None
+            if untrue := untrue_shape(self._model, case, self._comparison.expected(case)):
+                add_failure(self.failures, untrue)
+
+    def _conclude(self) -> None:
+        outcome = self._comparison.conclude()
+        if isinstance(outcome, Differs):
+            finding = outcome.finding(stage="file", probe="user", party="file")
+            self.failures.append(Failure(finding, outcome))
+        elif isinstance(outcome, Match):
+            self.remarks[outcome.remark] = None
+        else:
+            self._is_proved, self._doubts = False, {outcome: self.judged[0].case}

@@ -1,0 +1,77 @@
+"""One set of inputs for a whole model, and how a model did on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor
+
+from opcheck.judge.outcome import MATCH, Differs, Outcome
+from opcheck.judge.snr import Ratio
+from opcheck.results.records import Level
+
+if TYPE_CHECKING:
+    from opcheck.inputs.symbols import Sizes
+
+Inputs = Sequence[Any]
+"""The leaves of the reference's arguments, for one call."""
+Outputs = list[Any]
+
+Origin = Literal["real", "derived", "made up", "unusual"]
+"""The user's own; those at other sizes; other valid values; or values such as NaN."""
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Inputs only. The reference keeps its answer for as long as the case lives."""
+
+    probe: str
+    steps: Sequence[Inputs]
+    """One for a model without state."""
+    origin: Origin = "made up"
+    trigger: str = ""
+    """The class of input, or the sizes, in words."""
+    sizes: "Sizes | None" = None
+    hint: str = ""
+    """What explains a fault of capture that this case shows."""
+    may_overflow: bool = False
+    """Whether an infinity or a NaN in the reference means only that the values were too much."""
+    only_finite: bool = False
+    """Whether all that is asked of the outputs is to stay finite."""
+    masks: Sequence[Tensor] = ()
+    """Padding that opcheck put in. Nobody reads the outputs at those positions."""
+
+    @property
+    def inputs(self) -> Inputs:
+        """Of the first call."""
+        return self.steps[0]
+
+    @property
+    def is_real(self) -> bool:
+        return self.origin == "real"
+
+    @property
+    def level(self) -> Level:
+        """Of a difference on this case."""
+        return "warning" if self.origin == "unusual" else "error"
+
+
+@dataclass(frozen=True)
+class Judged:
+    """How a whole model did on one case. It holds no outputs."""
+
+    case: Case
+    outcome: Outcome = MATCH
+    level: Level = "none"
+    ratios: Sequence[Ratio] = ()
+    """Of a model that is meant to differ."""
+
+    @classmethod
+    def of(cls, case: Case, outcome: Outcome) -> "Judged":
+        return cls(case, outcome, case.level if isinstance(outcome, Differs) else "none")
+
+    @property
+    def failure(self) -> Differs | None:
+        """Why the model gave no outputs, if it gave none."""
+        outcome = self.outcome
+        return outcome if isinstance(outcome, Differs) and outcome.output is None else None

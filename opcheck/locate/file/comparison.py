@@ -1,0 +1,124 @@
+"""A file and its reference, paired: judging the whole file, and lining it up."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opcheck.config.options import Options
+from opcheck.fx import tensors
+from opcheck.judge import snr
+from opcheck.judge.case import Case, Judged
+from opcheck.judge.criteria.criterion import Traits
+from opcheck.judge.criteria.snr import Snr
+from opcheck.locate.file.lineup import LineUp
+from opcheck.locate.file.matching import EXACT
+from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.walk import Walk
+from opcheck.models.comparison import Comparison
+from opcheck.models.likeliest_pairing import likeliest_pairing
+from opcheck.models.model import TIMES_NODE_TIMEOUT
+from opcheck.models.module_reference import ModuleReference
+from opcheck.models.pairing import PairedFile, Pairing
+from opcheck.models.reference import Reference
+from opcheck.models.trace import Trace
+from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph.file import OnnxFile
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.runtimes.protocol import Optimization
+from opcheck.support.progress import OnProgress
+
+_SLACK_OF_A_RIGHT_FILE = 1e-3
+_PRODUCTS = ("linear", "conv", "mm", "matmul")
+
+
+class FileComparison(Comparison):
+    def __init__(
+        self,
+        reference: Reference,
+        runner: PieceRunner,
+        example: Case,
+        options: Options,
+        traced: bool = False,
+        trace: Callable[[Sequence[Any]], Trace] | None = None,
+    ) -> None:
+        """``trace`` stands in for the reference's own method."""
+        self.runner, self.file, self.example = runner, runner.file, example
+        self._trace = trace or reference.trace
+        self.maker = "pytorch" if traced else "file"
+        """The party that wrote the file."""
+        self.kind = "" if traced else _meant_kind(self.file, reference)
+        """How the file is meant to differ. Empty if it is not."""
+        self.pairing = likeliest_pairing(reference, runner, example, options, traced, self.kind)
+        traits = _traits(self.pairing, reference, self.kind)
+        settings = runner.worker.describe().settings
+        super().__init__(reference, traits, options, settings, self.pairing.expected)
+        self._snr = next(each for each in self.criteria if isinstance(each, Snr))
+        self.limits = self._snr.limits
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the runtime is ONNX Runtime on the CPU."""
+        chosen = self.options.runtime_settings.keys() & {"providers", "python"}
+        return self.options.runtime == "onnxruntime" and not chosen
+
+    def model(
+        self, optimization: Optimization = "default", runner: PieceRunner | None = None
+    ) -> PairedFile:
+        """The file, or another with its inputs and outputs."""
+        like = self.reference.expected(self.example)
+        return PairedFile(runner or self.runner, self.pairing, like, optimization)
+
+    def ratios(self, case: Case, actual: Sequence[Tensor]) -> list[snr.Ratio]:
+        found = self._snr.ratios(case, self.expected(case), list(actual))
+        return [ratio for at, ratio in enumerate(found) if at not in self.traits.random]
+
+    def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
+        inputs = judged.case.inputs
+        trace, feeds = self._trace(inputs), self.pairing.feeds(inputs)
+        outputs = self.pairing.outputs.items()
+        lineup = LineUp(
+            Stepper(self.runner),
+            trace,
+            {name: (feeds[name], position) for name, position in self.pairing.inputs.items()},
+            {name: trace.outputs[at] for name, at in outputs if at < len(trace.outputs)},
+            slack=EXACT if search else _SLACK_OF_A_RIGHT_FILE,
+            file_runs=judged.failure is None,
+        )
+        return lineup.run(search, self.options.timeout * TIMES_NODE_TIMEOUT, progress)
+
+
+def _meant_kind(file: OnnxFile, reference: Reference) -> str:
+    """A file that rounds where its reference does has no reason to be further from it."""
+    kind = narrow.kind_of_file(file)
+    if not kind or not isinstance(reference, ModuleReference):
+        return kind
+    if kind not in narrow.HALVES:
+        return "" if reference.habits.quantizes else kind
+    held = tensors.tensors_in([*reference.example, *reference.model.parameters()])
+    if any(each.dtype in tensors.HALVES for each in held):
+        return ""
+    halves = reference.habits.halves
+    has_half_weights = any(
+        each.size > 1 and each.dtype.numpy().name == kind for each in file.stored.values()
+    )
+    has_half_layers = any(part in name for name in halves for part in _PRODUCTS)
+    return "" if has_half_layers or (halves and not has_half_weights) else kind
+
+
+def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
+    file, names = pairing.file, list(pairing.outputs)
+
+    def positions(values: set[str]) -> set[int]:
+        return {at for at, name in enumerate(names) if name in values}
+
+    own = {at: name for name, at in pairing.inputs.items()}
+    inputs = (f"{name} {own.get(at)}".lower() for at, name in enumerate(reference.input_names))
+    return Traits(
+        names,
+        kind,
+        lossy=positions(set(names) - narrow.exact_outputs(file)) if kind else (),
+        random=positions(file.downstream(lambda node: node.is_random)),
+        ranked=positions(file.downstream(lambda n: n.op_type in ("TopK", "NonMaxSuppression"))),
+        mask_inputs=[at for at, name in enumerate(inputs) if "mask" in name],
+    )

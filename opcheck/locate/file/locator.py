@@ -1,0 +1,217 @@
+"""Placing a fault of a file by lining the file up with its reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from opcheck.judge.case import Judged
+from opcheck.judge.outcome import Differs
+from opcheck.locate.failure import Failure, add_failure
+from opcheck.locate.file.choices import settled
+from opcheck.locate.file.comparison import FileComparison
+from opcheck.locate.file.diagnosis import EVIDENCE, Diagnosis, Ranks, diagnose, stage_of
+from opcheck.locate.file.faults import Fault
+from opcheck.locate.file.ranking import Layer
+from opcheck.locate.locator import Notebook, gravest_first
+from opcheck.locate.names import crossed_in_file
+from opcheck.models import escapes
+from opcheck.models.model import Model
+from opcheck.models.module_reference import ModuleReference
+from opcheck.models.recording import TooMuchToRecord
+from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.results import rules
+from opcheck.results.base import Location, number
+from opcheck.results.precision import LayerCost, PrecisionLoss
+from opcheck.results.records import Finding
+from opcheck.support.progress import OnProgress
+
+_MOST_NAMED = 5
+_MOST_LINES = 6
+_NOT_NOISE = (rules.WRONG_VALUES.id, rules.WRONG_SHAPE.id, rules.WRONG_WEIGHTS.id)
+
+
+class FileLocator:
+    """It lines up a right file too, which gives each node a result."""
+
+    def __init__(
+        self,
+        comparison: FileComparison,
+        plain: Callable[[], PieceRunner],
+        record: Notebook,
+        progress: OnProgress,
+        ranks: Ranks,
+    ) -> None:
+        """``plain`` gives the file in ONNX Runtime on the CPU."""
+        self._comparison, self._plain, self._record = comparison, plain, record
+        self._progress, self._ranks = progress, ranks
+        self.diagnoses: list[Diagnosis] = []
+        self.faults: list[Fault] = []
+        self.unchecked = rules.OWN_ERROR
+        """Why a node that is in no stretch was not compared."""
+
+    def settle(self, judged: Judged, model: Model) -> Judged:
+        return settled(self._comparison, judged, self._progress)
+
+    def locate(self, judged: Sequence[Judged]) -> list[Failure]:
+        comparison, failed = self._comparison, gravest_first(judged)
+        worst = next(iter(failed), None)
+        if worst and (crossed := crossed_in_file(comparison, comparison.model(), worst)):
+            self.unchecked = rules.NOT_LINED_UP
+            return [crossed]
+        stage = stage_of(comparison, worst, self._plain) if worst else "file"
+        lines: list[Location] = []
+        with self._record.guard("looking for the nodes at fault"):
+            try:
+                self._diagnose(judged, worst, stage)
+                self.unchecked = rules.NOT_LINED_UP
+            except TooMuchToRecord:
+                self.unchecked = rules.TOO_LARGE
+            shows_later = judged[0].level == "none" and stage == "file"
+            if worst and shows_later and isinstance(comparison.reference, ModuleReference):
+                lines = escapes.baked_lines(comparison.reference, worst.case.inputs)
+        self.faults = self._faults(lines)
+        failures: list[Failure] = []
+        for each in failed:
+            assert isinstance(each.outcome, Differs)
+            own = next((known for known in self.diagnoses if known.judged is each), None)
+            finding = _finding(each, stage, comparison.maker, own, lines if each is worst else ())
+            add_failure(failures, Failure(finding, each.outcome, case=each.case))
+        return [*self._wrong_nodes(failures), *failures]
+
+    def _diagnose(self, judged: Sequence[Judged], failed: Judged | None, stage: str) -> None:
+        """The example, the gravest failure, and the user's inputs where they may overflow."""
+        comparison, example = self._comparison, judged[0]
+        own_stage = stage if example is failed else "file"
+        first = diagnose(
+            comparison, example, own_stage, self._plain, self._progress, ranks=self._ranks
+        )
+        self.diagnoses.append(first)
+        for each in judged[1:]:
+            common = self._plain, self._progress, first
+            if each is failed:
+                self.diagnoses.append(diagnose(comparison, each, stage, *common, self._ranks))
+            elif each.case.probe == "user" and comparison.kind in narrow.HALVES:
+                self.diagnoses.append(diagnose(comparison, each, "file", *common, "never"))
+
+    def _faults(self, baked_lines: Sequence[Location]) -> list[Fault]:
+        found: dict[object, Fault] = {}
+        for diagnosis in self.diagnoses:
+            for fault in diagnosis.faults:
+                if baked_lines and diagnosis.judged.level != "none":
+                    fault = _caused_by(fault, baked_lines)
+                found.setdefault(
+                    (fault.principal, fault.finding.rule_id, fault.finding.level), fault
+                )
+        return list(found.values())
+
+    def _wrong_nodes(self, failures: Sequence[Failure]) -> list[Failure]:
+        """A node that is wrong makes the file wrong, however little of it reached the outputs."""
+        faults = [fault for fault in self.faults if fault.finding.level == "error"]
+        if not faults or any(failure.finding.level == "error" for failure in failures):
+            return []
+        first = faults[0].finding
+        difference = Differs(rules.RULES[first.rule_id], f"holds a node that {first.symptom}")
+        finding = difference.finding(
+            level="error",
+            stage=first.stage,
+            probe=first.probe,
+            trigger=first.trigger,
+            party=first.party,
+            attribution=first.attribution,
+            explained_by_nodes=True,
+            suspects=tuple(fault.principal.name for fault in faults),
+            suspect_locations=tuple(filter(None, dict.fromkeys(f.location for f in faults))),
+        )
+        return [Failure(finding, difference)]
+
+
+def _caused_by(fault: Fault, lines: Sequence[Location]) -> Fault:
+    places = tuple(dict.fromkeys([*lines, *fault.finding.suspect_locations]))
+    fields = {"stage": "capture", "party": "model", "advice": escapes.ADVICE}
+    return replace(
+        fault, finding=structs.replace(fault.finding, suspect_locations=places, **fields)
+    )
+
+
+def precision_loss(
+    comparison: FileComparison, example: Judged, layers: Sequence[Layer]
+) -> PrecisionLoss | None:
+    if not comparison.kind or not (example.ratios or layers):
+        return None
+    costs = tuple(
+        LayerCost(
+            module=layer.maker.module or layer.title,
+            snr_db=number(round(layer.db, 1)),
+            onnx_nodes=layer.names_to_exclude,
+            location=layer.maker.location,
+        )
+        for layer in layers
+        if layer.measured
+    )
+    outputs = tuple(ratio.record() for ratio in example.ratios)
+    return PrecisionLoss(kind=comparison.kind, outputs=outputs, layers=costs)
+
+
+def _finding(
+    judged: Judged,
+    stage: str,
+    maker: str,
+    diagnosis: Diagnosis | None,
+    baked_lines: Sequence[Location],
+) -> Finding:
+    outcome, case = judged.outcome, judged.case
+    assert isinstance(outcome, Differs)
+    rule = rules.MODEL_ERROR if judged.failure else rules.MODEL_MISMATCH
+    rule = outcome.rule if outcome.rule in (rules.TOO_NOISY, rules.RANDOMNESS_LOST) else rule
+    faults = (
+        [f for f in diagnosis.faults if f.finding.level in (judged.level, "error")]
+        if diagnosis
+        else []
+    )
+    lines = [*baked_lines, *(fault.location for fault in faults if fault.location)]
+    evidence, advice = [EVIDENCE.get(stage, "")], ""
+    if baked_lines:
+        rule, stage = rules.VALUE_BAKED_IN, "capture"
+        evidence.append(
+            f"On these inputs, {baked_lines[0]} gives Python another value than on the example,"
+            " and a trace keeps the example's."
+        )
+        advice = escapes.ADVICE
+    elif faults:
+        listed = ", ".join(f"{f.principal.name} ({f.principal.op})" for f in faults[:_MOST_NAMED])
+        evidence.append(f"The values part at {listed}{', ...' if faults[_MOST_NAMED:] else '.'}")
+    if (
+        not advice
+        and any(fault.finding.rule_id in _NOT_NOISE for fault in faults)
+        and judged.ratios
+    ):
+        advice = "Mend the failing nodes first, then compare again."
+    if (
+        diagnosis
+        and judged.ratios
+        and (layers := [each for each in diagnosis.layers if each.measured])
+    ):
+        evidence.append(ranking_in_words(layers))
+    elif not advice and any(f.finding.rule_id == rules.HALF_OVERFLOW.id for f in faults):
+        advice = "Keep the nodes that overflow in float32, or run opcheck fix."
+    return outcome.finding(
+        rule,
+        level=judged.level,
+        stage=stage,
+        probe=case.probe,
+        trigger=case.trigger,
+        attribution=" ".join(filter(None, evidence)),
+        advice=advice,
+        party={"file": maker, "capture": "model"}.get(stage, "runtime"),
+        explained_by_nodes=bool(faults) and not baked_lines and not judged.ratios,
+        suspects=tuple(fault.principal.name for fault in faults),
+        suspect_locations=tuple(dict.fromkeys(lines))[:_MOST_LINES],
+    )
+
+
+def ranking_in_words(layers: Sequence[Layer]) -> str:
+    worst = [layer for layer in layers if layer.measured][:_MOST_NAMED]
+    listed = ", ".join(f"{layer.title} {layer.db:.1f} dB" for layer in worst)
+    return listed and f"The costliest layers, with the ratio that each alone would leave: {listed}."

@@ -1,0 +1,117 @@
+"""Judging any model against the reference, one case at a time."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from opcheck.config.options import Options
+from opcheck.judge import limits
+from opcheck.judge.case import Case, Judged, Outputs
+from opcheck.judge.criteria import CRITERIA
+from opcheck.judge.criteria.criterion import Traits, Trial
+from opcheck.judge.model import Noise, gravest
+from opcheck.judge.outcome import Differs, Outcome
+from opcheck.judge.padding import without_padding
+from opcheck.models.model import Model
+from opcheck.models.reference import Reference
+from opcheck.results import rules
+
+# A runtime that the user asked to compute in one of these rounds as a model in it would.
+_HINTED = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float16}
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """What was measured of the reference on a case. The next model on that case reuses it."""
+
+    case: Case
+    perturbed: Noise
+    draws: Callable[[], Sequence[Outputs]]
+
+
+class Comparison:
+    """The reference, and the criteria for models that have these traits."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        traits: Traits,
+        options: Options,
+        runtime_settings: Mapping[str, str],
+        select: Callable[[Outputs], Outputs] = list,
+    ) -> None:
+        """``select`` picks the model's outputs from the reference's, in the model's order."""
+        self.reference, self.traits, self.options, self._select = reference, traits, options, select
+        self.criteria = [criterion(traits, options) for criterion in CRITERIA]
+        self.computed_in = next(filter(None, map(_HINTED.get, runtime_settings.values())), None)
+        self._measured: _Measured | None = None
+
+    def expected(self, case: Case) -> Outputs:
+        return self._select(self.reference.expected(case))
+
+    def judge(self, case: Case, model: Model) -> Judged:
+        """Leaves no mark on the verdict."""
+        expected, actual = self.expected(case), model.run(case.inputs)
+        if isinstance(actual, Differs):
+            return Judged.of(case, actual)
+        if not len(actual) == len(expected) == len(self.traits.names):
+            counts = f"{len(actual)} instead of {len(expected)}"
+            symptom = "gives a wrong number of outputs"
+            return Judged.of(case, Differs(rules.WRONG_SHAPE, symptom, counts, output=0))
+        measured = self._measured_on(case)
+        trial = Trial(
+            case,
+            _read(case, actual),
+            _read(case, expected),
+            measured.perturbed,
+            measured.draws,
+            functools.partial(model.run, case.inputs),
+        )
+        left, parts = list(range(len(expected))), []
+        for criterion in self.criteria:
+            taken = criterion.takes(case)
+            if outputs := [at for at in left if at in taken]:
+                left = [at for at in left if at not in taken]
+                parts.append(criterion.judge(trial, outputs))
+        return _together(case, parts)
+
+    def observe(self, judged: Judged) -> None:
+        for criterion in self.criteria:
+            criterion.observe(judged)
+
+    def conclude(self) -> Outcome:
+        return gravest(criterion.conclude() for criterion in self.criteria)
+
+    def _measured_on(self, case: Case) -> _Measured:
+        if self._measured is None or self._measured.case is not case:
+            reference, select = self.reference, self._select
+            runs = (_read(case, select(each)) for each in self._perturbed(case))
+            # Each run is made when it is first needed, and a copy starts from the first again.
+            [kept] = itertools.tee(runs, 1)
+            draws = functools.cache(
+                lambda: [select(reference.draw(case.inputs, n)) for n in range(limits.DRAWS)]
+            )
+            self._measured = _Measured(case, lambda: copy.copy(kept), draws)
+        return self._measured
+
+    def _perturbed(self, case: Case) -> Iterator[Outputs]:
+        count = len(self.reference.expected(case))
+        runs = self.reference.perturbed(case.inputs, self.computed_in)
+        yield from (outputs for outputs in runs if len(outputs) == count)
+
+
+def _read(case: Case, outputs: Outputs) -> Outputs:
+    return without_padding(outputs, case.masks, case.inputs)
+
+
+def _together(case: Case, parts: Sequence[Judged]) -> Judged:
+    ranked = sorted(parts, key=lambda part: (part.level != "error", part.level == "none"))
+    first = next(iter(ranked), Judged(case))
+    ratios = [ratio for part in parts for ratio in part.ratios]
+    if first.level != "none" and not first.ratios:  # An exact output is wrong: that is no noise.
+        return first
+    return replace(first, outcome=gravest(part.outcome for part in ranked), ratios=ratios)
