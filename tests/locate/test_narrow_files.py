@@ -34,7 +34,7 @@ def test_an_overflow_that_the_cpu_hides_is_an_error_at_its_line():
     [fail] = fails(report)
     assert (fail.rule_id, fail.level) == (rules.HALF_OVERFLOW.id, "error")
     assert fail.location.code == "square = h * h"
-    assert report.runs[0].whole_model.verdict == "pass"
+    assert report.runs[0].whole_model.verdict == "fail" and report.status == 1
 
 
 def test_an_output_lost_to_an_overflow_gets_no_list_of_layers_that_would_not_help():
