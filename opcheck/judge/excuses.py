@@ -19,7 +19,7 @@ class Excuse(Enum):
     TIE = "Among equal elements, the runtime chose another one."
     OVERFLOWING_EDGE = "On edge values PyTorch overflows, so those elements have no right answer."
     UNDEFINED_INPUT = "PyTorch promises nothing on these inputs, such as two writes to one place."
-    UNREPEATED = "Wrong floats on one made-up draw did not repeat on fresh ones."
+    UNREPEATED = "One made-up draw was ill-conditioned, and the node is right on a fresh one."
     NEVER_NEGATIVE = "The node is wrong only on negative integers, which the model never gives it."
     UNKNOWN_DOMAIN = "Another library's op differs on made-up values, which its author may exclude."
     IMPRECISE_KERNEL = "The translation is right, and the runtime's kernel is off in last digits."

@@ -43,6 +43,8 @@ class NodeCase:
     output: Any
     tolerance: Tolerance | None = None
     may_overflow: bool = False
+    may_be_ill_conditioned: bool = False
+    """Whether any op, and not only a sum, may be off as far as its inputs' last digits move it."""
 
 
 def judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
@@ -151,7 +153,8 @@ def _judge_floats(
         movement.observe(distance(other, eager))
         units = units.maximum(movement.allowed())
         if (excess := largest(error / (units * unit))) <= 1:
-            Excuse.CANCELLING_SUM.use()
+            if not case.may_be_ill_conditioned:
+                Excuse.CANCELLING_SUM.use()
             return MATCH
         if movement.is_hopeless(excess):
             break
@@ -164,7 +167,8 @@ def _judge_floats(
 def _rounded_otherwise(case: NodeCase, index: int, eager: Tensor) -> Iterator[Tensor]:
     """A sum that cancels may be wrong by as much as rounding its terms would move it."""
     call, epsilons = case.call, limits.NODE_NUDGE[eager.element_size()]
-    for number in range(1, limits.DISTURBED_RUNS) if op_traits.accumulates(call.family) else ():
+    may_move = case.may_be_ill_conditioned or op_traits.accumulates(call.family)
+    for number in range(1, limits.DISTURBED_RUNS) if may_move else ():
         disturbance = Disturbance(number)
         values = [disturbance.nudged(value, epsilons) for value in case.values]
         try:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -158,7 +159,7 @@ class MadeUpProbes:
     def _confirmed(
         self, cases: Iterator[NodeCase | Inconclusive]
     ) -> tuple[Outcome, NodeCase | None]:
-        """Wrong floats must repeat on fresh draws: an ill-conditioned one fails by chance."""
+        """An ill-conditioned draw fails by chance, so fresh ones are tried after wrong values."""
         failures: list[tuple[Outcome, NodeCase]] = []
         doubt = Inconclusive(rules.NO_VALID_INPUTS)
         for case in cases:
@@ -170,12 +171,22 @@ class MadeUpProbes:
             wrong_values = isinstance(outcome, Differs) and outcome.rule is rules.WRONG_VALUES
             if not wrong_values or not any(map(tensors.is_inexact, case.values)):
                 if failures and isinstance(outcome, Match):
+                    if not self._is_chance(*failures[0]):
+                        return failures[0]
                     Excuse.UNREPEATED.use()
                 return outcome, case
             failures.append((outcome, case))
             if len(failures) > limits.CONFIRMING_DRAWS:
                 return failures[0]
         return doubt, None
+
+    def _is_chance(self, wrong: Outcome, case: NodeCase) -> bool:
+        """Or else a fault that needs a rare value."""
+        assert isinstance(wrong, Differs)
+        if wrong.slight or not tensors.is_inexact(case.call.select(case.output)[wrong.output or 0]):
+            return True
+        again = self._nodes.runner.attempt(replace(case, may_be_ill_conditioned=True))
+        return not isinstance(again, Differs)
 
     def _free_slots(self, site: Site) -> tuple[int, ...]:
         varying = self._nodes.program.varying
