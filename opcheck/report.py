@@ -98,6 +98,8 @@ def with_fields(report: Report, **fields: Any) -> Report:
 
 
 def with_caveat(report: Report, caveat: str) -> Report:
+    if not caveat:
+        return report
     runs = (replace(run, caveats=(*run.caveats, caveat)) for run in report.runs)
     return Report(tuple(runs), report.attachments)
 

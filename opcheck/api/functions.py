@@ -5,7 +5,7 @@ from typing import Any
 
 from opcheck.api.launch import check_target, require_good_input
 from opcheck.api.mending.fix_session import fix_target
-from opcheck.api.targets import Target
+from opcheck.api.targets import Target, target_of
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options, require_options
@@ -26,7 +26,7 @@ def check(
     Given the path of an ONNX file, it holds the runtime against plain ONNX Runtime on that file.
     A failed export is a result, not an exception. Nothing is written until ``Report.save``.
     """
-    target = Target(model, args, {"kwargs": kwargs, **export_kwargs})
+    target = target_of(model, args, {"kwargs": kwargs, **export_kwargs})
     return check_with_settings(target, options, project.nearest())
 
 
@@ -42,7 +42,7 @@ def compare(
     The reference is a module, an ``ExportedProgram`` or the path of another ONNX file. For the
     last two, ``args`` may be empty. Nothing is written until ``Report.save``.
     """
-    target = Target(reference, args, {"kwargs": kwargs}).against(f)
+    target = target_of(reference, args, {"kwargs": kwargs}).against(f)
     return require_good_input(check_with_settings(target, options, project.nearest()))
 
 
@@ -62,7 +62,7 @@ def fix(
     """
     own = project.nearest()
     chosen = own.options(require_options(options))
-    target = Target(model, args, {"kwargs": kwargs, **export_kwargs})
+    target = target_of(model, args, {"kwargs": kwargs, **export_kwargs})
     return suppressed(fix_target(target, f, chosen, own, source), own)
 
 

@@ -28,7 +28,14 @@ Made = TypeVar("Made")
 
 def check_target(target: Target, *each_runtime: Options) -> Report:
     """Check the target's file, or else export it once and check that, with each of the options."""
-    target = prepared(target)
+    reports = []
+    for part in target.parts():
+        report = _check(prepared(part), [part.own_options(each) for each in each_runtime])
+        reports.append(with_caveat(report, part.part.caveat if part.part else ""))
+    return joined(reports)
+
+
+def _check(target: Target, each_runtime: Sequence[Options]) -> Report:
     if target.file:
         from opcheck.checks.file.pipeline import check_file
 

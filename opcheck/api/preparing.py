@@ -4,10 +4,14 @@ import inspect
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opcheck.api.targets import Target
 from opcheck.support.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from opcheck.models.hub.pretrained import Pretrained
+    from opcheck.onnx_graph.file import OnnxFile
 
 
 def prepared(target: Target) -> Target:
@@ -38,6 +42,10 @@ def _names_a_file(model: Any) -> bool:
 def _as_reference(target: Target) -> Target:
     import torch
 
+    if target.pretrained and target.file and target.file.is_file():
+        from opcheck.onnx_graph.file import OnnxFile
+
+        target = _like_the_file(target, target.pretrained, OnnxFile(target.file))
     model, args = target.model, target.args
     if isinstance(model, torch.onnx.ONNXProgram):
         model = model.exported_program
@@ -53,6 +61,18 @@ def _as_reference(target: Target) -> Target:
     if not isinstance(target.kwargs, dict | None):
         raise InputError(f"kwargs must be a dict, not {type(target.kwargs).__name__}.")
     return replace(target, model=model, args=args)
+
+
+def _like_the_file(target: Target, pretrained: "Pretrained", file: "OnnxFile") -> Target:
+    """With an example that the file takes, and without a head that the file was made without."""
+    from opcheck.onnx_graph.file import declared_shape, name_of
+
+    shapes = {name_of(value): declared_shape(value) or () for value in file.inputs}
+    is_headless = "last_hidden_state" in file.output_names and not any(
+        "logits" in name for name in file.output_names
+    )
+    model = pretrained.model.base_model if is_headless else target.model
+    return replace(target, model=model).with_settings(kwargs=pretrained.example_for(shapes))
 
 
 def _exportable(target: Target) -> Target:

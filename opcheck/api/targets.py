@@ -1,4 +1,4 @@
-"""Loading a TARGET: ``file.py:function``, ``package.module:function`` or a saved model."""
+"""Loading a TARGET: ``file.py:function``, ``package.module:function``, ``hf:ID`` or a file."""
 
 import importlib
 import importlib.util
@@ -10,13 +10,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opcheck.checks.file.request import FileCheck
+from opcheck.config.options import Options
 from opcheck.results.base import Location
 from opcheck.support.errors import InputError, root_cause, unknown
 
-_FORMS = "file.py:function, package.module:function, model.pt2 or model.onnx"
+if TYPE_CHECKING:
+    from opcheck.models.hub.parts import Part
+    from opcheck.models.hub.pretrained import Pretrained
+
+HUB = "hf:"
+_FORMS = "file.py:function, package.module:function, hf:ID, model.pt2 or model.onnx"
 _SAVED = (".pt2", ".onnx")
 
 
@@ -31,6 +37,10 @@ class Target:
     origin: Location | None = None
     file: Path | None = None
     """What is held against the model, in place of an export."""
+    pretrained: "Pretrained | None" = None
+    """For ``hf:ID``: the transformers model, with its tokenizer and its processor."""
+    part: "Part | None" = None
+    """Which of that model's files this is."""
 
     @property
     def kwargs(self) -> Any:
@@ -40,6 +50,7 @@ class Target:
     def description(self) -> str:
         """For people, whatever the run is named after."""
         model = self.model.name if isinstance(self.model, Path) else type(self.model).__name__
+        model = self.pretrained.name if self.pretrained else model
         return f"{model} ({self.file.name})" if self.file else model
 
     @property
@@ -49,6 +60,33 @@ class Target:
 
         is_captured = isinstance(self.model, torch.export.ExportedProgram | torch.onnx.ONNXProgram)
         return not self.export_kwargs.get("dynamo", True) and not is_captured
+
+    def parts(self) -> "list[Target]":
+        """A target for each file that it is exported as."""
+        if self.pretrained is None or self.part or self.file:
+            return [self]
+        from opcheck.models.hub.parts import parts_of
+
+        parts = parts_of(self.pretrained)
+        own = {key: value for key, value in self.export_kwargs.items() if key != "kwargs"}
+        return [
+            replace(
+                self,
+                model=part.module,
+                export_kwargs=part.settings | own,
+                name=f"{self.name}-{part.name}" if parts[1:] else self.name,
+                part=part,
+            )
+            for part in parts
+        ]
+
+    def own_options(self, options: Options) -> Options:
+        """The user's inputs are the whole model's, of which a part takes others."""
+        if self.part is None:
+            return options
+        if not all(isinstance(given, Mapping) for given in options.inputs):
+            raise InputError("Each input set of an hf: model is a dict of its keyword arguments.")
+        return replace(options, inputs=list(map(self.part.own_inputs, options.inputs)))
 
     def with_settings(self, **export_kwargs: Any) -> "Target":
         return replace(self, export_kwargs={**self.export_kwargs, **export_kwargs})
@@ -68,7 +106,18 @@ class TracedExport:
     """With the flag on, this stands for the None that a TorchScript export returns."""
 
 
+def target_of(model: Any, args: Any, export_kwargs: Mapping[str, Any]) -> Target:
+    """From the arguments of a public function."""
+    if not (isinstance(model, str) and model.startswith(HUB)):
+        return Target(model, args, export_kwargs)
+    if not isinstance(args, tuple | list | None) or args or export_kwargs.get("kwargs"):
+        raise InputError(f"{model} makes its own example. Give further inputs in Options.inputs.")
+    return load(model).with_settings(**{k: v for k, v in export_kwargs.items() if k != "kwargs"})
+
+
 def load(text: str, /, **arguments: Any) -> Target:
+    if text.startswith(HUB):
+        return _load_pretrained(text.removeprefix(HUB), arguments)
     if text.lower().endswith(_SAVED):
         if arguments:
             raise InputError(f"{text} is a saved program, which takes no arguments.")
@@ -118,6 +167,9 @@ def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
     """The target with its file, if it names one, taken from the folder; and that file."""
     # A suite that was written on Windows runs on Linux too.
     text = text.replace("\\", "/")
+    if text.startswith(HUB):
+        local = folder / text.removeprefix(HUB)
+        return (f"{HUB}{local}" if local.is_dir() else text), None
     if text.lower().endswith(_SAVED):
         return str(folder / text), folder / text
     where, name, is_file = _parts(text)
@@ -125,6 +177,8 @@ def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
 
 
 def short_name(text: str) -> str:
+    if text.startswith(HUB):
+        return Path(text.removeprefix(HUB)).name
     return Path(text).stem if text.lower().endswith(_SAVED) else _parts(text)[1]
 
 
@@ -171,6 +225,19 @@ def _import_file(path: Path) -> ModuleType:
 def _import_module(name: str) -> ModuleType:
     sys.path.insert(0, os.getcwd())
     return importlib.import_module(name)
+
+
+def _load_pretrained(name: str, arguments: Mapping[str, Any]) -> Target:
+    from opcheck.fx.source import definition_of
+    from opcheck.models.hub import loading
+
+    for key in arguments.keys() - (known := ("revision", "trust_remote_code")):
+        raise unknown(f"argument of {HUB}{name}:", key, known)
+    pretrained = loading.load(name, **arguments)
+    model, settings = pretrained.model, {"kwargs": pretrained.example()}
+    return Target(
+        model, (), settings, pretrained.name, definition_of(model.forward), pretrained=pretrained
+    )
 
 
 def _load_program(path: Path) -> Target:

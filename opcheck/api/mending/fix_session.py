@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from opcheck.api.launch import launch, require_good_input
-from opcheck.api.mending import install
+from opcheck.api.mending import folders, install
 from opcheck.api.preparing import prepared
 from opcheck.api.targets import Target, TracedExport
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
-from opcheck.report import Report, with_fields
+from opcheck.report import Report, with_caveat, with_fields
 from opcheck.results.mending import Mending
 from opcheck.runtimes import registry
 from opcheck.support.clashes import require_apart
@@ -32,6 +32,13 @@ def fix_target(
     target: Target, f: Any, options: Options, own: project.Settings, source: Any = None
 ) -> Report:
     """Write ``f``: the mended source, or without one the mended export."""
+    if source is None:
+        target, *more = target.parts()
+        if more:
+            return folders.fix_parts(
+                [target, *more], f, own, partial(fix_target, options=options, own=own)
+            )
+        options = target.own_options(options)
     destination = destination_of(f, source, target.model)
     if source is not None:
         target = target.against(source, Path(f).stem)
@@ -44,6 +51,7 @@ def fix_target(
     with install.scratch_beside(destination) as scratch:
         report, file = mended(target, options, scratch / destination.name)
         report = with_fields(require_good_input(report), made_from=target.description)
+        report = with_caveat(report, target.part.caveat if target.part else "")
         return delivered(report, file, Path(f), options, own)
 
 

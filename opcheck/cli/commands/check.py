@@ -1,28 +1,17 @@
 """``opcheck check``"""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from opcheck.api import targets
 from opcheck.api.launch import check_target, require_good_input
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.fix_command import with_fix_command
-from opcheck.cli.flags.checking import CheckFlags, InputsFlag
+from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.cli.loading import TargetArgument, TargetFlags
 from opcheck.report import default_log
-
-TargetArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="TARGET",
-        help="file.py:function, package.module:function, model.pt2 or model.onnx. The function"
-        " returns (model, args) or (model, args, export_kwargs).",
-    ),
-]
 
 
 def check(
@@ -30,21 +19,18 @@ def check(
     outputs: OutputFlags,
     checking: CheckFlags,
     regression: RegressionFlags,
-    inputs: InputsFlag = None,
+    given: TargetFlags,
 ) -> None:
     """Export a model, and check every node and the whole of it.
 
     Given an ONNX file, hold the runtime and its optimizations against plain ONNX Runtime.
     """
-    delivery = Delivery(outputs, regression, default_log("model"), reads=[target, inputs])
-    each_runtime = checking.options(delivery.options)
-    loaded = targets.load(target)
-    if inputs:
-        input_sets = targets.input_sets(inputs)
-        each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
-
+    delivery = Delivery(outputs, regression, default_log("model"), reads=[target, given.inputs])
+    loaded, each_runtime = given.load(target, checking.options(delivery.options))
     report = require_good_input(check_target(loaded, *each_runtime))
     source = ["--from", target] if isinstance(loaded.model, Path) else []
-    arguments = [target, *source, *(["--inputs", inputs] if inputs else [])]
+    arguments = [target, *source, *given.words]
     report = with_fix_command(report, arguments, checking)
-    raise typer.Exit(delivery.finish(report, default_log(report.runs[0].model), partial=True))
+    raise typer.Exit(
+        delivery.finish(report, default_log(loaded.name or report.runs[0].model), partial=True)
+    )

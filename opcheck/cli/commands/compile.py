@@ -8,11 +8,11 @@ import typer
 
 from opcheck.api import targets
 from opcheck.api.compiling import CompileError, compile_target
-from opcheck.cli.commands.check import TargetArgument
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import ViewFlags
+from opcheck.cli.loading import TargetArgument
 from opcheck.config.options import Options
 from opcheck.report import default_log
 from opcheck.runtimes.registry import OPENVINO_FX

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from opcheck.api import targets
 from opcheck.api.mending.fix_session import fix_target
 from opcheck.baselines.known_failures import suppressed
-from opcheck.cli.commands.check import TargetArgument
+from opcheck.api.targets import HUB
 from opcheck.cli.delivery import Delivery
-from opcheck.cli.flags.checking import CheckFlags, InputsFlag
+from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
 from opcheck.cli.flags.outputs import ViewFlags
 from opcheck.cli.flags.review import RegressionFlags
+from opcheck.cli.loading import TargetArgument, TargetFlags
 from opcheck.report import default_log
 from opcheck.support.errors import InputError
 
@@ -25,13 +25,13 @@ def fix(
     views: ViewFlags,
     checking: CheckFlags,
     regression: RegressionFlags,
+    given: TargetFlags,
     source: Annotated[
         Path | None, flag("Mend this file instead of exporting.", "--from", metavar="FILE.onnx")
     ] = None,
     log: Annotated[
         Path | None, flag("The log (default reports/<name>.sarif).", "--log", metavar="LOG.sarif")
     ] = None,
-    inputs: InputsFlag = None,
     fix_timeout: Annotated[
         float | None, flag("Time limit for the search (default 600).", metavar="SECONDS")
     ] = None,
@@ -41,7 +41,9 @@ def fix(
 ) -> None:
     """Write an ONNX file that is right, and say what had to be changed."""
     log = log or default_log(output.stem)
-    delivery = Delivery(views, regression, log, reads=[target, inputs, source], models=[output])
+    # A transformers model may need a folder, and then its files are what is written.
+    models = [] if target.startswith(HUB) and output.is_dir() else [output]
+    delivery = Delivery(views, regression, log, reads=[target, given.inputs, source], models=models)
     options, *more = checking.options(delivery.options)
     if more:
         raise InputError("opcheck fix takes one --runtime, since it writes one file.")
@@ -50,10 +52,7 @@ def fix(
         fix_timeout=options.fix_timeout if fix_timeout is None else fix_timeout,
         keep_partial_fix=options.keep_partial_fix or keep_partial,
     )
-    loaded = targets.load(target)
-    if inputs:
-        options = replace(options, inputs=targets.input_sets(inputs))
-
+    loaded, [options] = given.load(target, [options])
     report = fix_target(loaded, output, options, delivery.settings, source)
     status = delivery.finish(report, partial=True)
     # Status 0 promises a right file, so a baseline excuses nothing here.

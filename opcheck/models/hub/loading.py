@@ -1,0 +1,128 @@
+"""Loading a model and its preprocessors, with a plain message for each way in which that fails."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcheck.models.hub.pretrained import Pretrained
+from opcheck.support.errors import InputError, root_cause
+
+_INSTALL = "pip install 'opcheck[hf]'"
+# By the input that they make: the Auto class, in transformers.
+_PREPROCESSORS = {
+    "pixel_values": "AutoImageProcessor",
+    "input_values": "AutoFeatureExtractor",
+    "input_features": "AutoFeatureExtractor",
+}
+
+
+def load(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
+    """In float32, whatever the checkpoint holds, since every runtime has kernels for that."""
+    try:
+        import transformers
+    except ImportError:
+        raise InputError(f"hf:{name} needs transformers: {_INSTALL}") from None
+
+    config = _config(name, revision)
+    source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+    try:
+        kind = _class_of(name, config, trust_remote_code)
+        model, loaded = kind.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, **source
+        )
+        if missing := sorted(loaded["missing_keys"]):
+            raise InputError(
+                f"hf:{name} lacks {len(missing)} weights of a {type(model).__name__}, such as"
+                f" {missing[0]}, and they would be random. Load it in a function of your own."
+            )
+        pretrained = Pretrained(Path(name).resolve().name, model.eval(), _configuration(model))
+        # Then a plain call gives tensors alone.
+        model.config.use_cache = model.config.get_text_config(decoder=True).use_cache = False
+        if pretrained.takes("input_ids"):
+            pretrained.tokenizer = _tokenizer(name, source)
+        if medium := pretrained.medium:
+            with contextlib.suppress(OSError):  # A folder may hold the weights alone.
+                auto = getattr(transformers, _PREPROCESSORS[medium])
+                pretrained.processor = auto.from_pretrained(name, **source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load hf:{name}: {root_cause(error)}") from error
+    return pretrained
+
+
+def _config(name: str, revision: str | None) -> dict[str, Any]:
+    if not name:
+        raise InputError("hf: names no model. Give a Hub name or a folder, as in hf:OWNER/NAME.")
+    file = Path(name, "config.json") if Path(name).is_dir() else _downloaded(name, revision)
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except FileNotFoundError:
+        raise InputError(f"{name} holds no transformers model: it has no config.json.") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {file}: {root_cause(error)}") from error
+
+
+def _downloaded(name: str, revision: str | None) -> Path:
+    """The Hub's own client tells the causes apart, which transformers does not."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision))
+    except errors.HFValidationError:
+        text = f"There is no folder {name}, and a Hub name looks like OWNER/NAME."
+    except errors.GatedRepoError:
+        text = f"{name} is gated. Accept its terms on the Hub, and log in with `hf auth login`."
+    except errors.RepositoryNotFoundError:
+        text = (
+            f"There is no folder {name}, and the Hub has no such model."
+            " If it is private, log in with `hf auth login`."
+        )
+    except errors.RevisionNotFoundError:
+        text = f"{name} has no revision {revision}."
+    except errors.LocalEntryNotFoundError as error:
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        why = f"the Hub refuses it (status {status})" if status else "the Hub cannot be reached"
+        text = f"There is no folder {name}, it has not been downloaded, and {why}."
+    except errors.EntryNotFoundError:
+        text = f"{name} is no transformers model: it has no config.json."
+    except Exception as error:
+        text = f"Cannot download {name}: {root_cause(error)}"
+    raise InputError(text)
+
+
+def _class_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    """The class that saved the checkpoint, so that every weight has its place."""
+    import transformers
+
+    saved_by = next(iter(config.get("architectures") or ()), "")
+    remote = {auto: str(code) for auto, code in (config.get("auto_map") or {}).items()}
+    if hasattr(transformers, saved_by) and not (trust_remote_code and remote):
+        return getattr(transformers, saved_by)
+    autos = [auto for auto, code in remote.items() if code.endswith(f".{saved_by}")]
+    if remote and not trust_remote_code:
+        raise InputError(
+            f"hf:{name} comes with code of its own, which opcheck runs only if asked to."
+            " Read that code, then pass --trust-remote-code."
+        )
+    return getattr(transformers, next(iter(autos), "AutoModel"))
+
+
+def _configuration(model: Any) -> dict[str, str]:
+    parts = {name: getattr(model, name, None) for name in ("config", "generation_config")}
+    return {f"{name}.json": part.to_json_string() for name, part in parts.items() if part}
+
+
+def _tokenizer(name: str, source: dict[str, Any]) -> Any:
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+    except (OSError, ValueError):
+        return None
+    # Where its files are missing, transformers makes up one with little but special tokens.
+    is_made_up = len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
+    return None if is_made_up else tokenizer
