@@ -103,6 +103,7 @@ def test_state_outside_buffers_is_untouched_too():
     assert (model.memory, len(model.recent), model.weight.data_ptr()) == (Memory([]), 0, address)
 
 
+@pytest.mark.slow
 def test_numpy_numbers_in_the_options_reach_the_log():
     report = check(torch.sin, randn(4), rtol=np.float64(1e-3), atol=np.float64(1e-4))
 
@@ -153,6 +154,7 @@ def test_check_blames_exactly_the_planted_nodes_at_their_line_and_writes_nothing
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_line_inside_torch_is_never_the_location():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
     (result,) = fails(check(model, randn(2, 8), table=WRONG_GELU))

@@ -114,6 +114,7 @@ def test_code_for_the_old_flag():
     ]
 
 
+@pytest.mark.slow
 def test_old_code_may_export_a_function_and_save_to_a_stream():
     def total(*parts):
         return parts[0] + parts[1]["b"]

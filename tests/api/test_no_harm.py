@@ -23,6 +23,7 @@ from tests.support import PROJECT, WRONG_GELU, Function, Mlp, check, fails, pyth
 QUICK = opcheck.Options(reproductions=False)
 
 
+@pytest.mark.slow
 def test_an_op_that_crashes_pytorch_while_it_is_shrunk_costs_nothing():
     model, args, settings = load(PROJECT / "tests/corpus/runtime_error_lstm_projection.py").build()
 
@@ -71,6 +72,7 @@ def test_another_thread_keeps_its_log_records_and_its_random_numbers():
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [len(draws)] * 2
 
 
+@pytest.mark.slow
 def test_overlapping_checks_leave_the_streams_and_logging_as_they_were():
     before = sys.stdout, sys.stderr, logging.root.manager.disable
     work = [
@@ -120,7 +122,7 @@ class Restless(torch.nn.Module):
         return x * self.weight * self.shared
 
 
-@pytest.mark.parametrize("fork", [True, False])
+@pytest.mark.parametrize("fork", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_reference_run_leaves_no_trace_on_the_module(fork, monkeypatch):
     if not fork:
         monkeypatch.setenv("OPCHECK_NO_FORK", "1")
@@ -197,6 +199,7 @@ assert os.path.isdir(folder)
 """
 
 
+@pytest.mark.slow
 def test_a_child_never_collects_the_users_garbage():
     """It would remove their temporary files, or wait for the threads of their runtime session."""
     ran = python("-c", GARBAGE_AT_THE_FORK)

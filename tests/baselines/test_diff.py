@@ -35,6 +35,7 @@ def changes(request):
     return compare
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_all_that_the_diff_shows():
     check(Mlp(), randn(2, 8)).save("good.sarif")
     check(Mlp(), randn(2, 8), table=WRONG_GELU).save("bad.sarif")
@@ -211,6 +212,7 @@ def test_vanished_models_and_changed_versions():
     assert command("diff", "diff.sarif", "new.sarif").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_check_of_one_model_misses_only_its_own_name():
     old = Report((run(ok()), run(ok(), model="Other")))
     assert compared(old, Report((run(ok()),)), partial=True).ok

@@ -181,6 +181,7 @@ def test_bad_flags_are_refused(flags):
         JobFlags(**flags)
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_not_there_is_bad_input():
     pytest.importorskip("distributed")
     import dask

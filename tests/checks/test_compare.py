@@ -319,6 +319,7 @@ class Noisy(nn.Module):
         return x.relu(), x + self.spread * torch.randn_like(x)
 
 
+@slow
 def test_a_random_output_is_judged_by_its_draws():
     args = (randn(8, 32) + 5,)
     right = compare(Noisy(0.1), args, traced(Noisy(0.1), args))
@@ -326,6 +327,7 @@ def test_a_random_output_is_judged_by_its_draws():
     assert compare(Noisy(0.1), args, traced(Noisy(0.3), args)).status == 1
 
 
+@slow
 def test_axes_of_one_size_and_two_names_get_sizes_of_their_own():
     def scaled(source, target):
         return target * (torch.ones_like(source).sum() + 0 * source.sum())

@@ -15,16 +15,12 @@ from opcheck.exporter.kernel_cache import forget_recurrent_kernels
 from tests.support import PROJECT, python
 
 CASES = sorted((PROJECT / "tests" / "corpus").glob("*.py"))
-# One or two of each kind. The others run in `nox -s slow`.
+# One of each kind that the test of stages leaves out. The others run in `nox -s slow`.
 QUICK = {
     "capture_export_only_branch",
     "clean_data_dependent_shape",
-    "decomposition_scalar_minus_int",
     "dtype_einsum_int32",
-    "optimizer_epsilon_dropped",
-    "optimizer_opset17_split",
     "runtime_error_bfloat16_matmul",
-    "runtime_optimizer_transpose_matvec",
     "shape_argmax_keepdim",
     "untranslatable_repeat_interleave_output_size",
     "value_as_strided_transposed",

@@ -366,6 +366,7 @@ def test_faults_in_the_two_branches_of_cond_get_their_own_lines():
 
 
 @pytest.mark.skipif(not hasattr(torch.onnx, "ExportableModule"), reason="this torch lacks it")
+@pytest.mark.slow
 def test_an_exportable_module_supplies_its_own_arguments():
     class Exportable(torch.onnx.ExportableModule):
         def forward(self, x):

@@ -119,6 +119,7 @@ def scale_shift(x: torch.Tensor) -> torch.Tensor:
 scale_shift.register_fake(torch.empty_like)
 
 
+@pytest.mark.slow
 def test_a_custom_op_gets_no_trait_by_its_name():
     table = {torch.ops.opcheck_tests.scale_shift.default: lambda x: op.Add(x, x)}
 
@@ -127,6 +128,7 @@ def test_a_custom_op_gets_no_trait_by_its_name():
     assert result.rule_id == rules.WRONG_VALUES.id
 
 
+@pytest.mark.slow
 def test_nodes_are_lowered_with_the_translations_that_the_export_had(monkeypatch):
     assert check(Mlp(), randn(2, 8)).ok
     build = compat.ONNXRegistry.from_torchlib

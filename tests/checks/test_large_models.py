@@ -46,6 +46,7 @@ class Heavy(torch.nn.Module):
         return y * 2 if self.doubles_in_export and torch.compiler.is_exporting() else y
 
 
+@pytest.mark.slow
 def test_runs_made_ahead_go_with_their_own_inputs():
     right = check(Heavy(False), randn(32, 3000))
     wrong = check(Heavy(True), torch.zeros(32, 3000))
@@ -55,6 +56,7 @@ def test_runs_made_ahead_go_with_their_own_inputs():
     assert [finding.trigger for finding in model.findings] == ["with other values"]
 
 
+@pytest.mark.slow
 def test_a_wrong_node_with_a_large_output_is_found():
     report = check(Heavy(False), randn(32, 3000), table=WRONG_GELU)
 

@@ -97,6 +97,7 @@ def test_a_right_model_passes_and_is_not_bypassed(name):
     assert (run.status, run.whole_model.verdict) == (0, "pass")
 
 
+@slow
 def test_following_a_choice_does_not_hide_a_fault_after_it():
     def shifted(*args):
         return top_rows(*args) + either(0.0, 0.01)
@@ -104,6 +105,7 @@ def test_following_a_choice_does_not_hide_a_fault_after_it():
     assert fails(check(shifted, *RIGHT["top-k"][1:]), "model")
 
 
+@slow
 def test_a_module_that_needs_gradients_is_its_own_reference():
     class Forces(torch.nn.Linear):
         def forward(self, x):
@@ -123,6 +125,7 @@ def widths(spans: torch.Tensor) -> torch.Tensor:
 widths.register_fake(lambda spans: spans.new_empty(spans.shape[0]))
 
 
+@slow
 def test_an_op_with_unknown_preconditions_gets_only_the_examples_own_rows():
     def translation(spans):
         return op.Abs(op.Sub(op.Gather(spans, 1, axis=1), op.Gather(spans, 0, axis=1)))

@@ -34,6 +34,7 @@ def test_one_tensor_passed_twice_makes_the_model_ignore_an_input():
     ("dtype", "mask", "share"),
     [(torch.float32, -1e9, 0.01), (torch.float32, -1e4, 0.01), (torch.float16, -1e4, 0.1)],
 )
+@pytest.mark.slow
 def test_a_mask_in_the_output_does_not_excuse_the_rest(dtype, mask, share):
     def masked(share):
         return lambda x, hidden: off_in_export(x.sin(), share) + hidden * mask
@@ -95,6 +96,7 @@ def test_a_mismatch_outlives_an_error_in_the_search_for_its_stage(monkeypatch):
     assert report.runs[0].errors
 
 
+@pytest.mark.slow
 def test_nodes_are_checked_even_if_the_model_cannot_be_read(monkeypatch):
     monkeypatch.delattr(Host, "load")
 

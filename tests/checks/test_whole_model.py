@@ -47,6 +47,7 @@ def test_half_precision_rounding_between_nodes_is_not_a_fault():
     assert report.runs[0].whole_model.reason in (None, "ill-conditioned")
 
 
+@pytest.mark.slow
 def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
     x = randn(4).half()
     if torch.onnx.export(Function(torch.sum).eval(), (x,))(x)[0].dtype == torch.float16:
@@ -55,6 +56,7 @@ def test_a_wrong_output_dtype_from_type_promotion_is_a_decomposition_fault():
     assert fails(check(torch.sum, x), "model")[0].stage == "decomposition"
 
 
+@pytest.mark.slow
 def test_a_kernels_absolute_error_on_tiny_outputs_is_no_error():
     report = check(torch.sigmoid, randn(16) - 20)
 
@@ -69,6 +71,7 @@ def test_a_random_output_does_not_hide_a_fault_in_another():
     assert fails(report, "model")[0].mismatch.output == 1
 
 
+@pytest.mark.slow
 def test_torchs_transformer_with_padding_is_right_but_its_fast_path_is_named():
     class Encoder(torch.nn.Module):
         def __init__(self):
@@ -153,6 +156,7 @@ def test_control_flow_passes_and_a_fault_inside_is_blamed_once(function, culprit
     assert {result.reason for result in outer} == {"subgraph-fails"}
 
 
+@pytest.mark.slow
 def test_a_wrong_translation_of_the_control_flow_itself_is_found():
     from torch.onnx._internal.exporter._torchlib.ops.hop import higher_order_cond
 
@@ -167,6 +171,7 @@ def test_a_wrong_translation_of_the_control_flow_itself_is_found():
     assert [result.op for result in fails(report)] == ["higher_order.cond"]
 
 
+@pytest.mark.slow
 def test_native_onnx_ops_are_compared_and_symbolic_ones_bypassed():
     def native(x):
         attended = torch.onnx.ops.attention(x, x, x)[0]

@@ -121,6 +121,7 @@ def test_bad_input_gets_one_message_and_status_2(arguments, cause):
     assert not Path("reports").exists()
 
 
+@pytest.mark.slow
 def test_the_readmes_example_on_a_terminal_shows_a_bar_and_its_finding_and_no_chatter():
     readme = (PROJECT / "README.md").read_text(encoding="utf-8")
     arguments = re.search(r"opcheck (check examples/\S+)", readme)[1].split()

@@ -19,6 +19,7 @@ def dynamic(*specs):
     return {"dynamic_shapes": (specs,)}
 
 
+@pytest.mark.slow
 def test_every_dtype_is_materialized():
     names = [*DTYPES.split(), "float8_e4m3fn", "float8_e5m2"]
     args = [torch.ones(2, 3).to(getattr(torch, name)) for name in names]
@@ -79,7 +80,9 @@ def _(table, index):
     return table.new_empty(index.shape)
 
 
-@pytest.mark.parametrize(("offset", "verdict"), [(100, "pass"), (101, "fail")])
+@pytest.mark.parametrize(
+    ("offset", "verdict"), [pytest.param(100, "pass", marks=pytest.mark.slow), (101, "fail")]
+)
 def test_a_custom_op_is_checked_within_the_users_domain(offset, verdict):
     table = {
         torch.ops.opcheck_tests.lookup.default: lambda t, i: op.Gather(t, op.Sub(i, offset)),
@@ -101,6 +104,7 @@ def test_made_up_inputs_find_what_the_example_hides():
     assert (result.probe, result.level) == ("materialized", "error")
 
 
+@pytest.mark.slow
 def test_a_huge_weight_is_made_up_at_a_part_of_its_width_and_the_pass_says_so(monkeypatch):
     monkeypatch.setattr(narrowed, "_MOST_BYTES", 2000)
     with torch.device("meta"):

@@ -117,6 +117,7 @@ def test_random_ops_are_checked_for_shape_then_bypassed():
     assert fails(check(torch.rand_like, randn(3), table=wrong_shape))[0].rule_id == "OPC1002"
 
 
+@pytest.mark.slow
 def test_attention_without_dropout_is_not_taken_for_random():
     x = randn(1, 2, 3, 4)
     report = check(functional.scaled_dot_product_attention, x, x + 1, x - 1)
@@ -133,6 +134,7 @@ def test_attention_without_dropout_is_not_taken_for_random():
         ({"rtol": 1, "atol": 1, "op_tolerances": {"aten.gelu.default": (0, 1e-6)}}, 2),
     ],
 )
+@pytest.mark.slow
 def test_the_users_tolerances_replace_the_judge(options, failing):
     assert len(fails(check(Mlp(), randn(2, 8), table=WRONG_GELU, **options))) == failing
 

@@ -158,6 +158,7 @@ def test_the_published_files_of_minilm():
     assert 12 < int8.runs[0].precision.outputs[0].snr_db < 20
 
 
+@slow
 def test_an_output_that_no_narrow_node_reaches_is_judged_as_float32():
     class TwoHeads(nn.Module):
         def __init__(self, slope):

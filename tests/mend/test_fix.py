@@ -310,6 +310,7 @@ def test_an_op_that_never_ends_on_extreme_values_does_not_hold_the_search_up():
     assert not report.runs[0].mending.timed_out
 
 
+@slow
 def test_no_file_is_written_for_a_capture_that_has_lost_a_tensors_values():
     def model(x):
         y = x * 2

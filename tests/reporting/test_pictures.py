@@ -129,6 +129,7 @@ def test_a_checked_export_is_drawn_with_its_verdicts_and_an_unchecked_program_wi
     assert {"gelu", weight} <= set(texts(program.exported_program, parameters=True))
 
 
+@pytest.mark.slow
 def test_each_subgraph_has_a_frame_and_a_picture_of_its_own():
     model = Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     program = torch.export.export(model, (randn(3),))

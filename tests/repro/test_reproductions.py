@@ -21,6 +21,7 @@ def folder_of(report, result):
     return Path("out", name)
 
 
+@pytest.mark.slow
 def test_a_reproduction_fails_until_the_translation_is_mended():
     report = check(Mlp(), randn(50, 8), table=WRONG_GELU, reproductions=True)
     first, second = fails(report)
@@ -54,6 +55,7 @@ def test_it_says_so_when_only_real_values_show_the_fault():
     assert "torch.tensor([4321.0])" in (folder_of(report, result) / "repro.py").read_text()
 
 
+@pytest.mark.slow
 def test_a_translation_that_cannot_be_copied_gives_the_saved_onnx():
     table = {aten.sin.default: lambda x: op.Cos(x)}
     report = check(torch.sin, randn(4), table=table, reproductions=True)

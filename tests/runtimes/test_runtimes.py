@@ -175,6 +175,7 @@ def test_no_runtime_opens_a_connection_or_writes_in_the_home_folder():
         ("device", "KEY=VALUE"),
     ],
 )
+@pytest.mark.slow
 def test_an_unknown_device_or_property_is_bad_input(option, cause):
     Path("models.py").write_text(MODELS)
 

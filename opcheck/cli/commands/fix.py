@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from opcheck.api.mending.fix_session import fix_target
-from opcheck.baselines.known_failures import suppressed
 from opcheck.api.targets import HUB
+from opcheck.baselines.known_failures import suppressed
 from opcheck.cli.delivery import Delivery
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.groups import flag
