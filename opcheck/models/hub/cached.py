@@ -1,5 +1,6 @@
 """A generator as modules of tensors alone, whose inputs and outputs have optimum's names."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -26,14 +27,11 @@ class Generator(torch.nn.Module):
         # transformers would pad or cut any other mask, and no file does that.
         past = past_key_values[0]["key"].shape[2]
         torch._check(attention_mask.shape[1] == past + input_ids.shape[1])
-        outputs = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            past_key_values=as_cache(past_key_values),
-            use_cache=True,
-            **({} if position_ids is None else {"position_ids": position_ids}),
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids}
+        logits, cache = stepped(
+            self.model, as_cache(past_key_values), input_ids=input_ids, **inputs
         )
-        return {"logits": outputs.logits, "present": layers_of(outputs.past_key_values)}
+        return {"logits": logits, "present": layers_of(cache)}
 
 
 class FirstDecoder(torch.nn.Module):
@@ -80,6 +78,15 @@ class LaterDecoder(torch.nn.Module):
 _PARTS = ("decoder", "encoder")
 
 
+def stepped(model: Any, cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
+    """The logits and the cache after one call. An input that is None is left out."""
+    # transformers 5 has renamed it.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    given = {key: value for key, value in {**inputs, name: cache}.items() if value is not None}
+    outputs = dict(model(**given, use_cache=True))
+    return outputs["logits"], outputs.get("cache", outputs.get("past_key_values"))
+
+
 def as_cache(layers: list[Layer]) -> Any:
     """One that drops nothing. A model's sliding window is in its mask too."""
     from transformers import DynamicCache
@@ -111,13 +118,11 @@ def _decoded(
     from transformers import EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
 
-    outputs = model(
+    logits, cache = stepped(
+        model,
+        EncoderDecoderCache(as_cache(own), as_cache(crossed)),
         decoder_input_ids=tokens,
         encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
-        past_key_values=EncoderDecoderCache(as_cache(own), as_cache(crossed)),
-        use_cache=True,
-        **({} if mask is None else {"attention_mask": mask}),
+        attention_mask=mask,
     )
-    cache = outputs.past_key_values
-    parts = cache.self_attention_cache, cache.cross_attention_cache
-    return outputs.logits, layers_of(parts[0]), layers_of(parts[1])
+    return logits, layers_of(cache.self_attention_cache), layers_of(cache.cross_attention_cache)

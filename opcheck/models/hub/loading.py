@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,12 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
     source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
     try:
         kind = _class_of(name, config, trust_remote_code)
-        model, loaded = kind.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **source
-        )
+        with _bars_on_a_terminal_alone():
+            model, loaded = kind.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, **source
+            )
+        # With gradients, torch lays attention out in a way that its exporter may trip over.
+        model.requires_grad_(False)
         if missing := sorted(loaded["missing_keys"]):
             raise InputError(
                 f"hf:{name} lacks {len(missing)} weights of a {type(model).__name__}, such as"
@@ -52,6 +57,17 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
     except Exception as error:
         raise InputError(f"Cannot load hf:{name}: {root_cause(error)}") from error
     return pretrained
+
+
+@contextlib.contextmanager
+def _bars_on_a_terminal_alone() -> Iterator[None]:
+    from transformers.utils import logging
+
+    with contextlib.ExitStack() as stack:
+        if logging.is_progress_bar_enabled() and not (sys.stderr and sys.stderr.isatty()):
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        yield
 
 
 def _config(name: str, revision: str | None) -> dict[str, Any]:

@@ -66,9 +66,7 @@ def _parts(pretrained: Pretrained) -> list[Part]:
             f"hf:{pretrained.name} reads pictures or sound inside its prompt, and opcheck cannot"
             " make such inputs. Give them in a function of your own."
         )
-    if generates and cached.holds_keys_and_values(
-        model(**example, use_cache=True).get("past_key_values")
-    ):
+    if generates and cached.holds_keys_and_values(cached.stepped(model, None, **example)[1]):
         return _three_parts(pretrained) if pretrained.has_decoder else [_generator(pretrained)]
     settings = _settings(model, example, _axes(pretrained))
     return [Part("model", model, settings, dict, _NO_CACHE * generates)]
@@ -77,9 +75,7 @@ def _parts(pretrained: Pretrained) -> list[Part]:
 def _generator(pretrained: Pretrained) -> Part:
     model, example = pretrained.model, pretrained.example()
     prompt = {name: example[name][:, :_PAST] for name in ("input_ids", "attention_mask")}
-    past = cached.layers_of(
-        model(**prompt, past_key_values=cached.as_cache([]), use_cache=True).past_key_values
-    )
+    past = cached.layers_of(cached.stepped(model, cached.as_cache([]), **prompt)[1])
 
     def step(inputs: Inputs, past: list[cached.Layer]) -> Inputs:
         mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
