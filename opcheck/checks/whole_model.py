@@ -116,13 +116,13 @@ class WholeModel:
         if case.probe != "user" or len(alike) < _MOST_KEPT_OF_THE_USERS:
             self.judged.append(judged)
         # Zeros, say, may match whatever the model does.
-        is_telling = case.probe != "edge"
+        counts = case.probe != "edge"
         if isinstance(outcome, Inconclusive):
-            if is_telling and (case.is_real or outcome.rule is not rules.RANDOM):
+            if counts and (case.is_real or outcome.rule is not rules.RANDOM):
                 self._doubts.setdefault(outcome, case)
             return
         self._compared_on[case.probe] = None
-        if isinstance(outcome, Match) and is_telling:
+        if isinstance(outcome, Match) and counts:
             self._is_proved = True
             self.remarks[outcome.remark] = None
             if untrue := untrue_shape(self._model, case, self._comparison.expected(case)):

@@ -9,30 +9,32 @@ from typing import Any
 import torch
 
 from opcheck.config.options import Options
-from opcheck.fx import tensors
+from opcheck.fx import source, tensors
 from opcheck.fx.program import Program
-from opcheck.inputs import crash_guard, tables
+from opcheck.inputs import branches, crash_guard, tables
 from opcheck.inputs.assumptions import Assumptions
 from opcheck.inputs.file_axes import axes_of_file
 from opcheck.inputs.materialized import Materializer
 from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.shapes import Axes, Axis
-from opcheck.inputs.symbols import Sizes
+from opcheck.inputs.symbols import Sizes, symbols_in
 from opcheck.inputs.thresholds import crossings
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.judge.case import Case, Inputs
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
-from opcheck.models import escapes
+from opcheck.models import decisions, escapes
 from opcheck.models.candidates import EagerCandidate
 from opcheck.models.habits import Habits, habits_of_file
 from opcheck.models.module_reference import ModuleReference
-from opcheck.models.pairing import Pairing
+from opcheck.models.module_runs import Rejected
+from opcheck.models.pairing import PairedFile
 from opcheck.models.reference import Reference
-from opcheck.onnx_graph import op_kinds
+from opcheck.results.base import Location
 
 _MOST_TABLES = 3
+_MOST_NAMED = 3
 
 
 class Clues:
@@ -45,9 +47,9 @@ class Clues:
     node_count = 0
     """Where there are few nodes, unusual values are drawn several times."""
 
-    def __init__(self, reference: Reference, axes: Axes, used: Collection[int]) -> None:
+    def __init__(self, reference: Reference, axes: Axes, used: Collection[int], seed: int) -> None:
         """``used`` are the positions of the inputs that the model reads."""
-        self.reference, self.axes, self.used = reference, axes, used
+        self.reference, self.axes, self.used, self._seed = reference, axes, used, seed
 
     def habits(self) -> list[Habits]:
         return [self.reference.habits]
@@ -69,6 +71,32 @@ class Clues:
     def leaves_of(self, input_set: Any) -> list[Any]:
         return self.reference.leaves_of(input_set)
 
+    def _of_module(self) -> branches.Ways:
+        how = self._seed, self.is_lossy or self.has_foreign_ops
+        with contextlib.suppress(Rejected, Died, MemoryError):
+            if isinstance(reference := self.reference, ModuleReference):
+                ways: branches.Ways = reference.call(
+                    branches.ways_of_module, *how, origin="made up"
+                )
+                return ways
+        return branches.Ways()
+
+    def _other_ways(self, ways: branches.Ways) -> Iterator[Case]:
+        for inputs in ways.inputs:
+            yield Case(
+                "materialized", [inputs], trigger="values that take another way through the model"
+            )
+        own = (
+            at
+            for at in ways.one_sided
+            if not isinstance(at, Location) or not source.is_installed(at)
+        )
+        if places := ", ".join(map(str, itertools.islice(filter(None, own), _MOST_NAMED))):
+            self.reference.caveats.append(
+                f"A search found no input that takes the other side of the branch at {places}. If"
+                " there is one, give it with --inputs to get it checked."
+            )
+
 
 class ProgramClues(Clues):
     axes: DynamicAxes
@@ -77,12 +105,21 @@ class ProgramClues(Clues):
         self, reference: Reference, program: Program, axes: DynamicAxes, options: Options
     ) -> None:
         super().__init__(
-            reference, axes, [i for i, node in enumerate(program.inputs) if node.users]
+            reference,
+            axes,
+            [i for i, node in enumerate(program.inputs) if node.users],
+            options.seed,
         )
         self._program, self._options = program, options
         knows_domain = Materializer(options.seed, options.domains).knows_domain
         self.has_foreign_ops = not all(knows_domain(site.call) for site in program.sites)
         self.node_count = len(program.sites)
+
+    def values(self) -> Iterator[Case]:
+        program = self._program
+        known = self.axes.example.values.keys()
+        if any(s.call.is_control_flow or symbols_in(s.call.output) - known for s in program.sites):
+            yield from self._other_ways(self._of_module())
 
     def sizes(self, tried: Sequence[Sizes]) -> Iterator[list[Sizes]]:
         """Those that break assumptions of the capture which the other cases do not."""
@@ -118,10 +155,11 @@ class ProgramClues(Clues):
 
 
 class FileClues(Clues):
-    def __init__(self, reference: Reference, pairing: Pairing, is_lossy: bool, seed: int) -> None:
+    def __init__(self, reference: Reference, file: PairedFile, is_lossy: bool, seed: int) -> None:
+        pairing = file.pairing
         axes = axes_of_file(pairing, reference.example)
-        super().__init__(reference, axes, list(pairing.inputs.values()))
-        self._pairing, self._seed, self.is_lossy = pairing, seed, is_lossy
+        super().__init__(reference, axes, list(pairing.inputs.values()), seed)
+        self._pairing, self._runner, self.is_lossy = pairing, file.runner, is_lossy
         self.node_count = len(pairing.file.nodes)
 
     def habits(self) -> list[Habits]:
@@ -133,10 +171,11 @@ class FileClues(Clues):
             if stale.position is not None:
                 inputs, trigger = stale.reading_them(reference.example)
                 yield Case("materialized", [inputs], trigger=trigger)
-        if isinstance(reference, ModuleReference):
-            is_ragged = any(n.op_type in op_kinds.SIZED_BY_DATA for n in self._pairing.file.nodes)
-            for inputs in escapes.inputs_that_move_them(reference, self._seed, is_ragged):
-                yield Case("materialized", [inputs])
+        yield from self._other_ways(self._of_module())
+        if decide := decisions.of_file(self._runner, self._pairing):
+            yield from self._other_ways(
+                branches.find_ways(decide, reference.example, self._seed, self.is_lossy)
+            )
 
     def sizes(self, tried: Sequence[Sizes]) -> Iterator[list[Sizes]]:
         """Those that read stale positions, or that Python compares otherwise than the example's."""

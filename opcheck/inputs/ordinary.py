@@ -13,7 +13,7 @@ from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
 from opcheck.judge.padding import is_padding_mask
 
-OTHER_VALUES = "with other values"
+_MOST_FLAGS = 4
 
 
 def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
@@ -23,6 +23,10 @@ def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
         inputs = [_padded(value, side) for value in example]
         if masks := [new for new, old in zip(inputs, example, strict=True) if new is not old]:
             cases.append(Case("edge", [inputs], trigger=f"masks padded on the {side}", masks=masks))
+    flags = [at for at, value in enumerate(example) if _is_flag(value)]
+    for flag in flags[:_MOST_FLAGS]:
+        inputs = [~value if at == flag else value for at, value in enumerate(example)]
+        cases.append(Case("edge", [inputs], trigger=f"the opposite of flag {flags.index(flag)}"))
     for trigger, applies, change in _CHANGES:
         if any(map(applies, example)):
             inputs = [change(value) if applies(value) else value for value in example]
@@ -33,7 +37,7 @@ def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
 def other_value_cases(example: Inputs, seed: int, gentle: bool = False) -> Iterator[Case]:
     """An example of zeros, or one that gives only NaN, proves nothing. Boldest first."""
     for inputs in other_values(example, seed, gentle):
-        yield Case("example", [inputs], trigger=OTHER_VALUES)
+        yield Case("example", [inputs], trigger="with other values")
 
 
 def twins_apart(example: Inputs, names: Sequence[str], seed: int) -> Iterator[Case]:
@@ -60,6 +64,12 @@ def _padded(value: Any, side: str) -> Any:
     mask, count = torch.ones_like(value), max(1, value.shape[1] // 3)
     mask[-1, slice(count) if side == "left" else slice(-count, None)] = 0
     return mask
+
+
+def _is_flag(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.dtype == torch.bool and value.numel() == 1 >= value.ndim
+    )
 
 
 def _is_data(value: Any) -> bool:

@@ -117,6 +117,10 @@ LARGER_VALUES = 4
 """Times the example's values: a clip, or a function's tail, may lie beyond all that it reaches."""
 LARGE_VALUE = 200
 """Value: exp overflows float32 at 89, and sums of logits or raw pixels do get here."""
+BRANCH_SECONDS, BRANCH_RUNS = 3.0, 400
+"""Seconds and runs of the search for inputs that take a branch the other way."""
+BRANCH_CASES = 8
+"""Inputs that the search keeps: each takes a way that none before it did."""
 FAR_GROWTH = 8
 """Times the last size, for each step away from the example: a fault that starts at a size stays."""
 FAR_SIZE = 4100

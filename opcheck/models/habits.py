@@ -13,37 +13,15 @@ from opcheck.fx import tensors
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import OnnxFile
 
-_BOUNDING = frozenset(
-    [
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "less",
-        "less_equal",
-        "greater",
-        "greater_equal",
-        "clamp",
-        "clip",
-        "clamp_min",
-        "clamp_max",
-        "min",
-        "max",
-        "minimum",
-        "maximum",
-        "remainder",
-        "fmod",
-        "mod",
-        "floor_divide",
-        "floordiv",
-    ]
-)
-_CUTTING = frozenset(["getitem", "setitem", "slice", "narrow", "split", "unfold", "triu", "tril"])
-_JOINING = frozenset(["cat", "concat", "concatenate"])
-_BOUNDING_NODES = frozenset(
-    ["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Clip", "Mod"]
-)
-_CUTTING_NODES = frozenset(["Slice", "Trilu"])
+_BOUNDING = {
+    *("lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "min", "max", "minimum", "maximum"),
+    *("remainder", "fmod", "mod", "floor_divide", "floordiv"),
+}
+_CUTTING = {"getitem", "setitem", "slice", "narrow", "split", "unfold", "triu", "tril"}
+_JOINING = {"cat", "concat", "concatenate"}
+_BOUNDING_NODES = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Clip", "Mod"}
+_CUTTING_NODES = {"Slice", "Trilu"}
 _LARGEST_SIZE = 2**24
 _MOST_AXES = 4
 

@@ -68,6 +68,10 @@ class ModuleRunner:
         self.model = model
         self.example, self.structure = pytree.tree_flatten(arguments)
 
+    def arguments(self, inputs: Inputs) -> Arguments:
+        arguments: Arguments = pytree.tree_unflatten(inputs, self.structure)
+        return arguments
+
     def run(self, conditions: Conditions, inputs: Sequence[Any], fast_path: bool = False) -> Any:
         return self.apply(conditions, inputs, _leaves_returned, fast_path=fast_path)
 
@@ -82,10 +86,11 @@ class ModuleRunner:
         """What ``function(model, args, kwargs, *more)`` returns."""
         self._prepare(conditions)
         copies = [_copy(value, conditions) for value in inputs]
-        args, kwargs = pytree.tree_unflatten(copies, self.structure)
+        args, kwargs = self.arguments(copies)
         forget_recurrent_kernels()
         # Without gradients, torch's transformer takes a path that zeroes the padded positions.
-        with mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", fast_path):
+        slow_path = mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", fast_path)
+        with slow_path, mock.patch.object(torch, "cond", _plain_cond):
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled() or conditions > 0):
                     return function(self.model, args, kwargs, *more)
@@ -168,6 +173,11 @@ def _symbolic_functions() -> Iterator[dict[str, Location | None]]:
 
     with mock.patch.object(torch.autograd.Function, "apply", classmethod(noted)):
         yield found
+
+
+def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """torch's own compiles both branches at each call, and hides their ops from whoever watches."""
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def _copy(value: Any, conditions: Conditions) -> Any:

@@ -60,7 +60,7 @@ class Examination:
         self.comparison = comparison = FileComparison(
             reference, sides.runner(file), example, options, sides.request.traced, sides.trace
         )
-        clues = FileClues(reference, comparison.pairing, bool(comparison.kind), options.seed)
+        clues = FileClues(reference, comparison.model(), bool(comparison.kind), options.seed)
         self.cases = Cases(clues, options, example)
         self._locator = FileLocator(comparison, lambda: sides.plain(file), record, progress, ranks)
         self.model = WholeModel(comparison.model(), comparison, self._locator, record)

@@ -93,7 +93,7 @@ def _exports(comparison: FileComparison, cases: Sequence[Case], folder: Path) ->
     """The exporter that is likelier to have made the file goes first."""
     file, pairs = comparison.file, comparison.pairing
     # An exporter takes a size of 1 for fixed.
-    clues = FileClues(comparison.reference, pairs, False, comparison.options.seed)
+    clues = FileClues(comparison.reference, comparison.model(), False, comparison.options.seed)
     inputs = next(iter(SizeCases(clues, cases[0], comparison.options.seed).near), cases[0]).inputs
     given = tuple(torch.as_tensor(inputs[at]) for at in pairs.inputs.values())
     shapes = {name_of(value): declared_shape(value) or () for value in file.inputs}
