@@ -3,6 +3,7 @@
 It imports nothing of opcheck's, and any part may import it.
 """
 
+import torch
 from torch._C import DisableTorchFunction
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -12,6 +13,8 @@ from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+unfrozen_flags = getattr(torch.backends, "__allow_nonbracketed_mutation")
 
 __all__ = [
     "DisableTorchFunction",
@@ -26,4 +29,5 @@ __all__ = [
     "TorchDispatchMode",
     "pytree",
     "sympy_interp",
+    "unfrozen_flags",
 ]

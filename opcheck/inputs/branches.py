@@ -14,7 +14,7 @@ from opcheck.fx import tensors
 from opcheck.judge import limits
 from opcheck.judge.case import Inputs
 from opcheck.models import decisions
-from opcheck.models.decisions import Decide, Decisions
+from opcheck.models.decisions import Decide, Decisions, Place
 from opcheck.models.module_runs import Conditions, ModuleRunner
 
 Change = Callable[[Tensor], Tensor]
@@ -56,14 +56,14 @@ def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -
 class _Search:
     def __init__(self, decide: Decide, first: Decisions, only_settings: bool) -> None:
         self._decide, self._only_settings = decide, only_settings
-        self._seen: dict[Hashable, set[bool | float]] = defaultdict(set)
+        self._seen: dict[Place, set[bool | float]] = defaultdict(set)
         self._integers: set[int] = set()
         self._runs, self._deadline = 0, time.process_time() + limits.BRANCH_SECONDS
         self.found: list[Inputs] = []
         self._is_new(first)
 
     def ways(self) -> Ways:
-        return Ways(self.found, [at for at, seen in self._seen.items() if _is_one_sided(seen)])
+        return Ways(self.found, [at for (at, _), seen in self._seen.items() if _is_one_sided(seen)])
 
     def is_over(self) -> bool:
         is_late = self._runs > _ALWAYS_TRIED and time.process_time() > self._deadline

@@ -153,9 +153,14 @@ class SizeCases:
             for size in near[: limits.AIMED_SIZES]:
                 yield from _each([self._aimed(self.axes.with_size(dimension, size))])
             # What starts at a size stays, so the largest one that can be tried does for all.
-            beyond = sorted((n + 2 for n in bounds | cuts if n + 2 > reach), reverse=True)
+            beyond = sorted(n for n in bounds | cuts if n + 2 > reach)[: limits.AIMED_SIZES]
             fits = functools.partial(self._fits, dimension, budget=limits.AIMED_BUDGET)
-            wanted = (n for n in beyond[-limits.AIMED_SIZES :] if n - 2 in bounds or fits(n))
+            wanted = (
+                size
+                for n in reversed(beyond)
+                for size in (n + n // 4 + 2, n + 2)
+                if fits(size) or (n in bounds and size == n + 2)
+            )
             cases = (self._aimed(self.axes.with_size(dimension, size)) for size in wanted)
             yield from itertools.islice(_each(cases), 1)
 

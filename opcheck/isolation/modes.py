@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from opcheck.exporter.private import unfrozen_flags
+
 
 @dataclass(frozen=True)
 class Modes:
@@ -26,7 +28,8 @@ class Modes:
     def entered(self) -> Iterator[None]:
         """Only in a process of opcheck's own."""
         torch.set_default_dtype(self.default_dtype)
-        _use_full_precision()
+        with unfrozen_flags():  # torch's own tests freeze them when they are imported.
+            _use_full_precision()
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.gradients))
             for device, dtype in self.autocast.items():

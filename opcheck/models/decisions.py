@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from opcheck.fx import source, tensors
 from opcheck.judge.case import Inputs
+from opcheck.models import escapes
 from opcheck.models.module_runs import Conditions, ModuleRunner, Rejected
 from opcheck.models.pairing import Pairing
 from opcheck.onnx_graph import op_kinds
@@ -19,18 +20,21 @@ from opcheck.onnx_graph.editing import Edit
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import RuntimeFailure
 
-_TO_PYTHON = {"item", "tolist", "numpy", "array", "int", "float", "bool", "index", "equal"}
+_TO_PYTHON = {*escapes.TO_PYTHON, "equal", "allclose"}
 _SIZED_BY_DATA = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "isin"}
 _MOST_COMPARISONS = 16
+
+Place = tuple[Hashable, int]
+"""A line or a node, and which of several on that line."""
 
 
 @dataclass
 class Decisions:
     """Of one run."""
 
-    made: list[tuple[Hashable, bool | float]] = field(default_factory=list)
-    """In order: a line or a node, and which way it went or the number that it took."""
+    made: list[tuple[Place, bool | float]] = field(default_factory=list)
+    """In order: where, and which way it went or the number that it took."""
     integers: set[int] = field(default_factory=set)
     """What whole numbers were compared with."""
     margins: list[Tensor] = field(default_factory=list)
@@ -91,7 +95,7 @@ def of_file(runner: PieceRunner, pairing: Pairing) -> Decide | None:
             return None
         pairs = ((node, arrays[names.index(name)]) for name, node in watched.items())
         return Decisions(
-            [(n.name, bool(a.all()) if n.op_type == "If" else a.size) for n, a in pairs]
+            [((n.name, 0), bool(a.all()) if n.op_type == "If" else a.size) for n, a in pairs]
         )
 
     return decide
@@ -104,11 +108,9 @@ class _Watching(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").split(".")[0]
-        # ``__index__`` gives a number, and the op ``index`` a tensor.
-        name = "" if name == "index" else name.strip("_")
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
-        if name in _COMPARISONS and len(args) > 1:
+        if name.strip("_") in _COMPARISONS and len(args) > 1:
             self._note_comparison(*args[:2])
         elif name in _TO_PYTHON and args and isinstance(args[0], Tensor):
             self._note_comparison(args[0], 0.0)
@@ -123,7 +125,8 @@ class _Watching(TorchFunctionMode):
         return result
 
     def _note(self, value: bool | float) -> None:
-        self.decisions.made.append((source.running_location(sys._getframe()), value))
+        caller = sys._getframe(2)
+        self.decisions.made.append(((source.running_location(caller), caller.f_lasti), value))
 
     def _note_comparison(self, one: Any, other: Any) -> None:
         decisions = self.decisions
@@ -135,7 +138,7 @@ class _Watching(TorchFunctionMode):
 
 
 def _selects_by_mask(name: str, args: Sequence[Any]) -> bool:
-    is_masked = name == "getitem" and any(
+    is_masked = name == "__getitem__" and any(
         t.dtype == torch.bool for t in tensors.tensors_in(args[1])
     )
     return is_masked or (name == "where" and len(args) == 1)

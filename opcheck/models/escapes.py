@@ -18,7 +18,16 @@ from opcheck.results.base import Location
 Escapes = list[tuple[Location | None, str]]
 """In order, the line of each such value, and the value as text."""
 
-_VALUES = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__", "__index__")
+TO_PYTHON = (
+    "item",
+    "tolist",
+    "numpy",
+    "__array__",
+    "__int__",
+    "__float__",
+    "__bool__",
+    "__index__",
+)
 _LENGTHS = ("__len__", "unbind", "split")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _STEPPED_RANGE = re.compile(r"\brange\(.+,.+,")
@@ -116,7 +125,7 @@ def _traced_escapes(
 ) -> tuple[set[Location | None], Escapes, list[tuple[int, int]]]:
     """Under the tracer, sizes are tensors too."""
     warned: set[Location | None] = set()
-    watching = _Watching((*_VALUES, *_LENGTHS))
+    watching = _Watching((*TO_PYTHON, *_LENGTHS))
 
     def run(*traced: Tensor) -> Tensor:
         given = iter(traced)

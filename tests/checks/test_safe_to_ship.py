@@ -30,7 +30,7 @@ def windowed(width):
 
 
 def held_at(last):
-    return lambda x: x + torch.arange(x.shape[1]).clamp(max=last)
+    return lambda x: x + torch.arange(x.shape[1]).clamp(max=last).sin()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_outputs_at_padding_that_opcheck_made_do_not_count():
     def attend(hidden_score):
         def attended(x, mask):
             seen = torch.ones(6, 6).tril().bool() & mask[:, None].bool()
-            return (x @ x.mT).masked_fill(~seen, hidden_score).softmax(-1).where(
+            return (x @ x.transpose(1, 2)).masked_fill(~seen, hidden_score).softmax(-1).where(
                 seen.any(-1, keepdim=True), torch.tensor(hidden_score / 1e9)
             ) @ x
 
