@@ -18,16 +18,7 @@ from opcheck.results.base import Location
 Escapes = list[tuple[Location | None, str]]
 """In order, the line of each such value, and the value as text."""
 
-TO_PYTHON = (
-    "item",
-    "tolist",
-    "numpy",
-    "__array__",
-    "__int__",
-    "__float__",
-    "__bool__",
-    "__index__",
-)
+TO_PYTHON = "item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__", "__index__"
 _LENGTHS = ("__len__", "unbind", "split")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _STEPPED_RANGE = re.compile(r"\brange\(.+,.+,")
