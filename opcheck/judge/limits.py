@@ -162,6 +162,24 @@ TAIL_EPS = 2
 CHOICE_EPS = 4
 """Eps of its input: an op that chooses may round on its way, as fake quantization does."""
 
+# --- A stretch of a narrow file ---------------------------------------------------------------
+# Its error against the reference is held against how far other rounding moves its own output.
+
+STRETCH_EPS = 2
+"""Eps of a 16-bit float, over the whole value: rounding its inputs, weights and result."""
+GRID_GAINS = (2, 8)
+"""Times a grid's own rounding, in turn: the larger shows what is far less than one step."""
+TIMES_REGRIDDED = 3
+"""Times the movement: tuned weights are further from the reference's than the nearest step."""
+FEW_ELEMENTS = 2
+"""Over the root of the number of elements, added to 1: the movement of a few is a rough guess."""
+OFFSET_SHARE = 0.6
+"""Share of its error that may stay on the file's own inputs, if it undoes an earlier scaling."""
+UNDERFLOWING_SIZE = 1e-30
+"""Norm of a value: below it, a product of scales leaves the range of float32."""
+HARMLESS_DB = 60
+"""Decibels at the outputs: a stretch that costs less than float32's allowance is no fault."""
+
 # --- Random outputs, where the two sides cannot be given the same noise -----------------------
 
 DRAWS = 16

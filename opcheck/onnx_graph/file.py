@@ -15,7 +15,7 @@ from opcheck.onnx_graph import op_kinds, storage
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One node of the main graph. A subgraph counts as part of its node."""
+    """One node of a graph, with its subgraphs."""
 
     index: int
     name: str
@@ -25,6 +25,17 @@ class Node:
     inputs: tuple[str, ...]
     """With the values that its subgraphs read from outside."""
     outputs: tuple[str, ...]
+    holder: "Node | None" = None
+    """The node in whose subgraph it lies."""
+
+    @property
+    def outermost(self) -> "Node":
+        return self.holder.outermost if self.holder else self
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        """To sort the nodes of several subgraphs by."""
+        return (*(self.holder.place if self.holder else ()), self.index)
 
     @property
     def op(self) -> str:
@@ -42,18 +53,24 @@ class Node:
 class OnnxFile:
     """Read-only. It is read at its first use, and external weights when they are asked for."""
 
-    def __init__(self, path: Path, model: ir.Model | None = None) -> None:
-        """``model`` is what the file holds, with sorted nodes, if that is in memory already."""
+    def __init__(
+        self, path: Path, model: ir.Model | None = None, holder: Node | None = None
+    ) -> None:
+        """``model`` is what the file holds, with sorted nodes, if that is in memory already.
+
+        With a ``holder``, it is a subgraph of that node instead.
+        """
         self.path = path
-        self._given = model
+        self._given, self._holder = model, holder
 
     @cached_property
     def model(self) -> ir.Model:
         """Raises ``InputError`` if the file is no ONNX model. Local functions are inlined."""
         if self._given is None:
             return storage.load(self.path)
-        model = self._given.clone() if self._given.functions else self._given
-        storage.inline_functions(model)
+        if self._holder or not self._given.functions:
+            return self._given
+        storage.inline_functions(model := self._given.clone())
         return model
 
     @cached_property
@@ -96,7 +113,9 @@ class OnnxFile:
             name = raw.name if counts[raw.name] == 1 else None
             name = name or f"{raw.name or raw.op_type}#{index}"
             outputs = tuple(filter(None, map(name_of, raw.outputs)))
-            nodes.append(Node(index, name, raw, raw.op_type, tuple(reads(raw)), outputs))
+            nodes.append(
+                Node(index, name, raw, raw.op_type, tuple(reads(raw)), outputs, self._holder)
+            )
         return nodes
 
     @cached_property

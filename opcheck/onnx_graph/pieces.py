@@ -30,6 +30,9 @@ class PieceRunner:
         self.worker = worker
         self._timeout = timeout
 
+    def on(self, file: OnnxFile) -> "PieceRunner":
+        return PieceRunner(file, self.worker, self._timeout)
+
     def run_path(
         self, path: Path, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:
@@ -47,7 +50,8 @@ class PieceRunner:
     ) -> list[Array]:
         """With ``typed``, the outputs must have the dtypes that the file declares for them.
 
-        With ``widened``, all that is float16 is float32 instead.
+        With ``widened``, all that is float16 is float32 instead. A value that has the name of a
+        stored tensor takes its place.
         """
         lean = optimization == "none" and self.worker.runtime == "onnxruntime"
         piece = _Piece(self.file, nodes, values, outputs, typed, widened)
@@ -106,8 +110,12 @@ class _Piece:
         self._inside = dict.fromkeys(name for node in nodes for name in node.outputs)
         read = dict.fromkeys((*(name for node in nodes for name in node.inputs), *outputs))
         outside = [name for name in read if name not in self._inside]
-        self._feeds = {name: values[name] for name in outside if name in values}
-        self._stored = {n: file.stored[n] for n in outside if n in file.stored and n not in values}
+        self._feeds = {n: values[n] for n in outside if n in values and n not in file.stored}
+        self._stored: dict[str, ir.TensorProtocol] = {
+            name: ir.Tensor(values[name]) if name in values else file.stored[name]
+            for name in outside
+            if name in file.stored
+        }
 
     def verbatim(self) -> tuple[ir.Model, dict[str, Array]]:
         return self._build(self._feeds, self._stored, unchanged)

@@ -27,7 +27,7 @@ class Step:
 
 class Stepper:
     def __init__(self, runner: PieceRunner) -> None:
-        self._runner = runner
+        self.runner = runner
         self.file = file = runner.file
         self.deferred = file.fixed - set(file.output_names)
         """Values that are never fetched. Their producers run along with each reader."""
@@ -70,8 +70,8 @@ class Stepper:
         if name not in self._grids:
             producer = self.file.producers.get(name)
             computed = producer and "QuantizeLinear" not in producer.op_type
-            is_byte = array.dtype in (np.int8, np.uint8)
-            self._grids[name] = narrow.grid_of(self.file, name) if computed and is_byte else None
+            is_small = array.dtype in (np.int8, np.uint8, np.int16, np.uint16)
+            self._grids[name] = narrow.grid_of(self.file, name) if computed and is_small else None
         return self._grids[name]
 
     def real(self, name: str, array: Array) -> Array:
@@ -88,7 +88,7 @@ class Stepper:
         self, node: Node, values: Mapping[str, Array], typed: bool = False, widened: bool = False
     ) -> dict[str, Array]:
         piece = self.piece(node)
-        arrays = self._runner.run(piece, values, node.outputs, typed=typed, widened=widened)
+        arrays = self.runner.run(piece, values, node.outputs, typed=typed, widened=widened)
         return dict(zip(node.outputs, arrays, strict=True))
 
     def _despite_types(self, node: Node, values: Mapping[str, Array]) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.faults import Fault, Faults
 from opcheck.locate.file.fusion import wrongly_optimized
 from opcheck.locate.file.ranking import Layer
-from opcheck.locate.file.stretches import Stretch, principal_of
+from opcheck.locate.file.stretches import Stretch, inner_stretches, principal_of
 from opcheck.locate.file.walk import Walk
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -80,15 +80,16 @@ def diagnose(
     with debug.timed("lining up"):
         search = bool(comparison.kind) or (is_wrong and stage != "runtime-optimizer")
         walk = comparison.line_up(judged, search, progress)
-    faults = Faults(comparison, judged, walk, stage, example.stretches if example else ())
-    narrow_layers = [] if ranks == "never" else layers_of(comparison, faults.stretches)
+    faults = Faults(comparison, judged, walk, stage, plain, example.stretches if example else ())
+    narrow_layers = layers_of(comparison, _finest(walk, faults.stretches))
     # Widening the layers that round most would not bring a lost output back.
     has_overflowed = bool(walk.harmful) and lowest_grade(judged.ratios) == -float("inf")
     ranks_all = ranks == "always" and not has_overflowed
 
     @functools.cache
     def whole_ranking() -> list[Layer]:
-        return ranked(comparison, judged, walk, narrow_layers, lowest_grade, progress)
+        chosen = [] if ranks == "never" else narrow_layers
+        return ranked(comparison, judged, walk, chosen, lowest_grade, progress)
 
     def layers(holding: Collection[Stretch] = ()) -> list[Layer]:
         if ranks_all or not holding:
@@ -108,6 +109,13 @@ def diagnose(
             found = [faults.at(nodes, principal_of(nodes, walk), outcome, attribution=attribution)]
     has_ranks = ranks_all or whole_ranking.cache_info().currsize
     return Diagnosis(judged, stage, walk, faults.stretches, layers() if has_ranks else (), found)
+
+
+def _finest(walk: Walk, stretches: Sequence[Stretch]) -> list[Stretch]:
+    """The stretches in a subgraph take the place of its node, where the reference has them."""
+    inner = [each for each in inner_stretches(walk) if each.match.entry.root.key is not None]
+    holders = {each.principal.holder for each in inner}
+    return [each for each in (*stretches, *inner) if not holders.intersection(each.nodes)]
 
 
 def loss_in_the_runtime(comparison: FileComparison, diagnosis: Diagnosis) -> str:

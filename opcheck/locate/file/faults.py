@@ -3,27 +3,30 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.compare import distance, magnitudes, outside_tolerance, wrong_values
 from opcheck.judge.outcome import MATCH, Differs
+from opcheck.locate.file.allowance import Allowance, allowance_of
 from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.ranking import Layer
-from opcheck.locate.file.stretches import Stretch, is_right_when_wide, stretches_of
+from opcheck.locate.file.stretches import Stretch, inner_stretches, stretches_of
 from opcheck.locate.file.walk import Walk
-from opcheck.locate.file.weights import differing_weight
+from opcheck.locate.file.weights import OtherWeight, differing_weight
 from opcheck.models.model import as_difference
 from opcheck.models.trace import Entry, nearby
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.onnx_graph.stepping import LARGEST_HALF
 from opcheck.results import rules
 from opcheck.results.base import Location
@@ -31,15 +34,9 @@ from opcheck.results.records import Finding, Mismatch, ValueInfo
 
 _SURELY_WRONG = 1e-3
 _SHARE_OF_THE_WORST = 0.1
-_NO_ROUNDING = 0.1
 _MOST_COSTLY = 3
 _A_QUARTER_DB = 6
-_AUDIBLE_DB = 40
 _MOST_LINES = 6
-_OTHER_QUANTIZED_WEIGHTS = (
-    "Unless the quantizer tunes the weights, as GPTQ does, the file was made from another"
-    " checkpoint. Make it again, or run opcheck fix."
-)
 
 Ranked = Callable[[Collection[Stretch]], Sequence[Layer]]
 """Gives at least the narrow layers with these stretches, or all, worst first. Each costs a run."""
@@ -65,12 +62,18 @@ class Faults:
         judged: Judged,
         walk: Walk,
         stage: str,
+        plain: Callable[[], PieceRunner],
         labelled: Sequence[Stretch] = (),
     ) -> None:
+        # Another runtime may compute in fewer bits than the file says, which is no fault of that.
+        is_own = comparison.is_plain or stage != "file"
+        self._runner = (lambda: comparison.runner) if is_own else plain
+        self._allowances: dict[Stretch, Allowance | None] = {}
         self._comparison, self._judged, self._walk, self._stage = comparison, judged, walk, stage
         self.stretches = stretches_of(walk)
+        self._inner = inner_stretches(walk)
         self._homes: dict[Node, Stretch] = {}
-        for stretch in (*self.stretches, *labelled):
+        for stretch in (*self.stretches, *self._inner, *labelled):
             for node in stretch.nodes:
                 self._homes.setdefault(node, stretch)
 
@@ -79,7 +82,7 @@ class Faults:
         found += self._wrong_stretches(ranked)
         if not any(fault.finding.level in (self._judged.level, "error") for fault in found):
             found += self._costly_layers(ranked)
-        return sorted(found, key=lambda fault: fault.principal.index)
+        return sorted(map(_with_holders, found), key=lambda fault: fault.principal.place)
 
     def at(self, nodes: Sequence[Node], principal: Node, outcome: Differs, **fields: Any) -> Fault:
         """A fault of nodes that are not one stretch."""
@@ -102,8 +105,14 @@ class Faults:
             yield self.at([node], node, failure)
 
     def overflows(self) -> Iterator[Fault]:
-        walk, file = self._walk, self._walk.file
-        spoiled = defaultdict(list)
+        outer, *inner = (list(self._overflows(walk)) for walk in self._walk.with_inner())
+        inside = {fault.principal: fault for each in inner for fault in each}
+        opened = {node.outermost for node in inside}
+        yield from (fault for fault in outer if fault.principal not in opened)
+        yield from inside.values()
+
+    def _overflows(self, walk: Walk) -> Iterator[Fault]:
+        file, spoiled = walk.file, defaultdict(list)
         for name, origins in walk.harmful.items():
             for origin in origins:
                 spoiled[origin].append(name)
@@ -127,13 +136,17 @@ class Faults:
 
     def _wrong_stretches(self, ranked: Ranked) -> Iterator[Fault]:
         judged = self._judged
-        spoiled = {self._walk.file.producers.get(name) for name in self._walk.harmful}
+        walks = self._walk.with_inner()
+        spoiled = {walk.file.producers.get(name) for walk in walks for name in walk.harmful}
         wrong = [
             stretch
-            for stretch in self.stretches
-            if self._is_wrong(stretch) and not spoiled.intersection(stretch.nodes)
+            for stretch in (*self.stretches, *self._inner)
+            if not spoiled.intersection(stretch.nodes) and self._is_wrong(stretch)
             if not any(node in self._walk.rejections for node in stretch.nodes)
         ]
+        # A node that holds a wrong one is not blamed as well.
+        holders = {stretch.principal.holder for stretch in wrong}
+        wrong = [stretch for stretch in wrong if not holders.intersection(stretch.nodes)]
         # A tie may be broken either way, so a choice is blamed only for want of anything else.
         wrong = [stretch for stretch in wrong if not is_choice(stretch)] or wrong
         worst = max((stretch.match.error for stretch in wrong), default=0.0)
@@ -141,42 +154,46 @@ class Faults:
         for stretch in wrong:
             level = judged.level
             if self._comparison.kind and judged.ratios:
-                grade = min(ratio.grade for ratio in judged.ratios)
-                if level == "none" or costs.get(stretch, -np.inf) > grade + _A_QUARTER_DB:
-                    is_audible = costs.get(stretch, np.inf) < _AUDIBLE_DB and not is_choice(stretch)
-                    level = "warning" if is_audible else "none"
-                elif self._is_beyond_half_rounding(stretch):
-                    level = "error"
+                level = self._level_in_noise(stretch, costs.get(stretch, -np.inf))
             if level != "none" and stretch.match.error >= min(
                 _SURELY_WRONG, _SHARE_OF_THE_WORST * worst
             ):
                 yield self._of_stretch(stretch, self._difference(stretch), level=level)
 
-    def _is_beyond_half_rounding(self, stretch: Stretch) -> bool:
-        """Such a node is wrong, and not just noisy, unless the user has set the limit."""
-        comparison, is_edge = self._comparison, self._judged.case.origin == "unusual"
-        has_own_limit = comparison.options.min_snr_db is not None
-        is_far = stretch.match.error > _NO_ROUNDING and not is_choice(stretch)
-        if comparison.kind not in narrow.HALVES or not is_far or has_own_limit or is_edge:
-            return False
-        return not is_right_when_wide(stretch, comparison.runner)
+    def _level_in_noise(self, stretch: Stretch, db: float) -> str:
+        """``db`` is the outputs' ratio with only this stretch's error."""
+        judged, allowance = self._judged, self._allowance(stretch)
+        if allowance is None or is_choice(stretch) or judged.case.origin == "unusual":
+            grade = min(ratio.grade for ratio in judged.ratios)
+            return judged.level if db <= grade + _A_QUARTER_DB else "none"
+        # Labels that stay as they are say nothing of how near they came to changing.
+        is_heard = all(is_float(output.value) for output in self._walk.trace.outputs)
+        return "none" if is_heard and db > limits.HARMLESS_DB else "error"
+
+    def _allowance(self, stretch: Stretch) -> Allowance | None:
+        if stretch not in self._allowances:
+            found = allowance_of(stretch.walk, self._runner(), stretch.value, stretch.match)
+            self._allowances[stretch] = found
+        return self._allowances[stretch]
 
     def _is_wrong(self, stretch: Stretch) -> bool:
         match = stretch.match
         if not match.pinned or is_random(stretch) or stretch.breaks_a_tie:
             return False
+        if stretch.walk.is_adrift(stretch.nodes):
+            return False
         if match.error == np.inf:
             return True
-        if match.lineage.kind not in ("", *narrow.HALVES):
-            return False
-        is_slight = match.lineage.kind and match.error <= _NO_ROUNDING
-        if is_slight and is_right_when_wide(stretch, self._comparison.runner):
-            return False
+        if match.lineage.kind or (self._comparison.kind and self._judged.ratios):
+            allowance = self._allowance(stretch)
+            is_coarse = match.lineage.kind not in ("", *narrow.SIXTEEN_BITS)
+            if not allowance.is_exceeded if allowance else is_coarse:
+                return False
         tolerance = self._comparison.options.tolerance_for(stretch.principal.op, stretch.module)
         return not tolerance or outside_tolerance(0, *_tensors(stretch), tolerance) != MATCH
 
     def _difference(self, stretch: Stretch) -> Differs:
-        match, reference = stretch.match, self._comparison.reference
+        match = stretch.match
         actual, expected = match.actual, match.entry.value
         if all(form.value.shape != actual.shape for form in match.entry.forms) and (
             actual.size != expected.size or match.error <= _SURELY_WRONG or match.error == np.inf
@@ -184,7 +201,7 @@ class Faults:
             got, want = (ValueInfo(each.dtype.name, each.shape) for each in (actual, expected))
             return Differs(rules.WRONG_SHAPE, "gives a wrong shape", f"{got} instead of {want}")
         mismatch = _mismatch(stretch)
-        if weight := differing_weight(stretch, reference):
+        if weight := self._other_weight(stretch):
             return Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text, mismatch=mismatch)
         ops = ", ".join(dict.fromkeys(op.op for op in stretch.ops if op.root is op and op.reach))
         if _stops_short(stretch):
@@ -192,7 +209,14 @@ class Faults:
         else:
             off = f"are {match.error:.2%} off" if np.isfinite(match.error) else "are unlike"
             detail = f"they {off} those of the reference's {ops or match.entry.op}"
+        if match.lineage.kind and (allowance := self._allowances.get(stretch)):
+            detail += f", where {match.lineage.kind} explains {allowance.allowed:.2%} at most"
         return Differs(rules.WRONG_VALUES, "gives wrong values", detail, mismatch=mismatch)
+
+    def _other_weight(self, stretch: Stretch) -> OtherWeight | None:
+        allowance = self._allowances.get(stretch) if stretch.match.lineage.kind else None
+        rounding = allowance.allowed if allowance else 0.0
+        return differing_weight(stretch, self._comparison.reference, rounding)
 
     def _costly_layers(self, ranked: Ranked) -> Iterator[Fault]:
         judged = self._judged
@@ -209,9 +233,6 @@ class Faults:
                     f"{detail}, the signal-to-noise ratio is {layer.db:.1f} dB",
                 )
                 advice = f"Keep it wide: {setting_for(stretch)}={list(layer.names_to_exclude)}."
-                if weight := differing_weight(stretch, self._comparison.reference):
-                    outcome = Differs(rules.WRONG_WEIGHTS, "has other weights", weight.text)
-                    advice = _OTHER_QUANTIZED_WEIGHTS
                 yield self._of_stretch(stretch, outcome, level=judged.level, advice=advice)
 
     def _of_stretch(self, stretch: Stretch, outcome: Differs, **fields: Any) -> Fault:
@@ -227,13 +248,13 @@ class Faults:
 
     def _at_weight(self, fault: Fault, stretch: Stretch) -> Fault:
         """In a stretch of several layers, the weight tells which one it is."""
-        weight = differing_weight(stretch, self._comparison.reference)
+        weight = self._other_weight(stretch)
         layers = [op for op in stretch.ops if op.is_layer and op.reach]
         own = [op for op in layers if weight and weight.counterpart in _weights_read(op)]
         if not (weight and own and len(layers) > 1):
             return fault
         products = [node for node in stretch.nodes if op_kinds.is_product(node.op_type)]
-        after = self._walk.file.downstream(lambda node: weight.name in node.inputs)
+        after = stretch.walk.file.downstream(lambda node: weight.name in node.inputs)
         principal = next((node for node in products if node.outputs[0] in after), fault.principal)
         finding = structs.replace(
             fault.finding, suspect_locations=tuple(filter(None, [own[0].location]))
@@ -260,6 +281,12 @@ def rejected_nodes(walk: Walk, whole: Differs) -> dict[Node, Differs]:
         for node, own in refused.items()
         if own.rule is not rules.RUNTIME_ERROR or own != whole or words & {node.name, node.op_type}
     }
+
+
+def _with_holders(fault: Fault) -> Fault:
+    """A subgraph is mended by way of the node that holds it."""
+    nodes = dict.fromkeys([*fault.nodes, *(node.outermost for node in fault.nodes)])
+    return replace(fault, nodes=list(nodes))
 
 
 def _weights_read(op: Entry) -> list[str]:

@@ -2,7 +2,7 @@
 
 import bisect
 
-from opcheck.locate.file.matching import ROUNDING
+from opcheck.locate.file.matching import WITHIN_SIGHT
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry
 from opcheck.onnx_graph.file import Node
@@ -35,7 +35,8 @@ def wrongly_optimized(walk: Walk, runner: PieceRunner, plain: PieceRunner, kind:
             except RuntimeFailure:
                 return bool(results)
         return any(
-            want.shape != got.shape or Entry(want).error_of(got) > max(_LEAST_ERROR, ROUNDING[kind])
+            want.shape != got.shape
+            or Entry(want).error_of(got) > max(_LEAST_ERROR, WITHIN_SIGHT[kind])
             for want, got in zip(*results, strict=True)
         )
 

@@ -4,17 +4,22 @@ Each stretch between two such values then runs on right inputs, so its error is 
 """
 
 import time
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from opcheck.judge import limits
 from opcheck.judge.nearness import relative_error
-from opcheck.locate.file.matching import EXACT, ROUNDING, Lineage, Match, Matcher
+from opcheck.locate.file.allowance import allowance_of
+from opcheck.locate.file.matching import EXACT, WITHIN_SIGHT, Lineage, Match, Matcher
+from opcheck.locate.file.offsets import is_offset_later
 from opcheck.locate.file.resync import Pin, Resync
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, Trace
-from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph import op_kinds, subgraphs
 from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.stepping import Step, overflows
@@ -23,6 +28,9 @@ from opcheck.support.progress import OnProgress
 
 _LONGEST_TAIL = 8
 _NO_WORSE = 1.5
+_TURNS_OF_A_RIGHT_LOOP = 2
+_SUSPICIOUS_SHARE = 0.5
+"""Of its allowance. A right stretch takes about a third."""
 
 
 class LineUp:
@@ -38,11 +46,15 @@ class LineUp:
     ) -> None:
         """``inputs`` are the feeds, each with its position among the reference's."""
         self._stepper, self._file, self._outputs = stepper, stepper.file, outputs
-        self._file_runs = file_runs
+        self._file_runs, self._slack = file_runs, slack
         self._matcher = Matcher(trace, slack)
         self.walk = walk = Walk(self._file, trace, stepper.deferred)
         self._resync = Resync(walk, stepper, self._matcher)
         self._pins: dict[str, Pin] = {}
+        self._judges = self._searches = False
+        self._earlier_fault: Pin | None = None
+        self._inherited: Counter[Entry] = Counter()
+        """For a subgraph, what had been claimed when it began."""
         for name, (array, position) in inputs.items():
             walk.values[name] = array
             lineage = Lineage(reach=1 << position)
@@ -54,17 +66,20 @@ class LineUp:
     def run(self, search: bool, seconds: float, progress: OnProgress) -> Walk:
         """With ``search``, look for the fault wherever the values stop being recognised."""
         nodes, position, deadline = self._file.nodes, 0, time.monotonic() + seconds
+        self._judges = search
         while True:
-            search = search and time.monotonic() < deadline
+            self._searches = search = search and time.monotonic() < deadline
             if position == len(nodes):
-                pin = self._resync.find(self._lost_outputs(), position - 1) if search else None
+                lost = [*self._lost_outputs(), *self._loose_ends()]
+                pin = self._resync.find(lost, position - 1) if search else None
                 if pin is None:
                     break
             else:
                 progress("Lining up the nodes", position, len(nodes))
                 node = nodes[position]
                 self._visit(node)
-                pin = self._resync.after(node) if search else None
+                pin, self._earlier_fault = self._earlier_fault, None
+                pin = pin or (self._resync.after(node) if search else None)
             position += 1
             if pin:
                 self._pins[pin.name] = pin
@@ -73,7 +88,55 @@ class LineUp:
                 self._resync.forget_from(position)
         for name in self._lost_outputs() if search else ():
             self._pin_output(name)
+        for node in nodes if self._file_runs else ():
+            if node.outputs and node.outputs[0] in self.walk.values:
+                self._look_inside(node, max(0, deadline - time.monotonic()), progress)
         return self.walk
+
+    def _look_inside(self, node: Node, seconds: float, progress: OnProgress) -> None:
+        """Lines up the branch that the node took, or its first turns, on the same inputs."""
+        walk, turns = self.walk, list[Walk]()
+        if not subgraphs.bodies(self._file, node):
+            return
+        search = self._judges
+        earlier = (n for each in self._file.nodes[: node.index] for n in each.outputs)
+        claimed = Counter(walk.matches[n].entry.root for n in earlier if n in walk.matches)
+
+        def run(turn: subgraphs.Turn) -> Mapping[str, Array] | None:
+            ends = {n: walk.matches[o].entry for n, o in turn.results.items() if o in walk.matches}
+            stepper = Stepper(self._stepper.runner.on(turn.file))
+            lineup = LineUp(stepper, walk.trace, {}, ends, slack=self._slack)
+            inner = lineup.walk
+            inner.claimed.update(turns[-1].claimed if turns else self._inherited + claimed)
+            lineup._inherited = Counter(inner.claimed)
+            for name, theirs in turn.outer.items():
+                inner.take(name, walk, theirs)
+            for name, theirs in turn.carried.items():
+                inner.take(name, turns[-1], theirs)
+            inner.values.update(turn.own)
+            inner.lineages.update((n, walk.lineage_of(whole)) for n, whole in turn.sliced.items())
+            turns.append(lineup.run(search, seconds, progress))
+            made = (inner.matches[name] for name in inner.matches.keys() & turn.file.producers)
+            return None if any(each.pinned for each in made) else inner.values
+
+        is_right = all(n in walk.matches and not walk.matches[n].pinned for n in node.outputs)
+        most = _TURNS_OF_A_RIGHT_LOOP if is_right or not search else limits.LOOP_TURNS
+        subgraphs.run_turns(self._file, node, walk.values, run, most)
+        walk.inner[node] = turns
+
+    def _loose_ends(self) -> list[str]:
+        """The outputs of a subgraph that nothing was known of, and that were not recognised."""
+        walk = self.walk
+        inner = (
+            n
+            for n in self._file.output_names
+            if n in self._file.producers and self._file.producers[n].holder
+        )
+        return [
+            n
+            for n in inner
+            if n not in self._outputs and n in walk.values and n not in walk.matches
+        ]
 
     def _visit(self, node: Node) -> None:
         walk, stepper = self.walk, self._stepper
@@ -109,6 +172,8 @@ class LineUp:
         if pin and not (match and match.entry.root is pin.entry.root and shape == pin.shape):
             match = Match(pin.entry, pin.entry.error_of(real), real, lineage, pinned=True)
             shape = pin.shape
+        elif match and not match.pinned:
+            match = self._scrutinised(name, match)
         if match:
             walk.accept(name, match)
             if match.error or match.pinned:
@@ -122,8 +187,27 @@ class LineUp:
         elif name in step.unbounded and not match:
             walk.values[name] = stepper.stored_like(name, real, array)
 
-    def _is_early(self, name: str, match: Match) -> bool:
-        """Whether a bias or a scale is still to come, which is too small to tell by the error."""
+    def _share_of_allowance(self, name: str, match: Match) -> float:
+        if not (self._judges and match.lineage.kind):
+            return 0.0
+        allowance = allowance_of(self.walk, self._stepper.runner, name, match)
+        return allowance.error / allowance.allowed if allowance else 0.0
+
+    def _scrutinised(self, name: str, match: Match) -> Match | None:
+        """Pinned if rounding does not explain it. None if it is not meant to be this entry."""
+        share = self._share_of_allowance(name, match)
+        if share > 1 and (
+            self._tail(name)
+            or is_offset_later(self.walk, self._stepper, self._matcher, name, match)
+        ):
+            return None
+        if share > _SUSPICIOUS_SHARE and match.error > limits.OUTPUT_SHARE[4] and self._searches:
+            # A finer node in front of the coarse ones may be wrong, and be drowned in their noise.
+            self._earlier_fault = self._resync.find([name], self._file.producers[name].index)
+        return replace(match, pinned=share > 1)
+
+    def _tail(self, name: str) -> list[Node]:
+        """The nodes that give the value a bias or a scale, if nothing else reads it."""
         file, tail = self._file, list[Node]()
         value = name
         while len(readers := file.readers.get(value, [])) == 1 and len(tail) < _LONGEST_TAIL:
@@ -136,9 +220,13 @@ class LineUp:
             value = node.outputs[0]
         while tail and tail[-1].op_type not in op_kinds.ARITHMETIC:
             tail.pop()
+        return tail
+
+    def _is_early(self, name: str, match: Match) -> bool:
+        """Whether a bias or a scale is still to come, which is too small to tell by the error."""
         values, before = {name: self.walk.values[name]}, match.error
         lineage, has_computed = match.lineage, False
-        for node in tail:
+        for node in self._tail(name):
             value = node.outputs[0]
             values |= self._stepper.run(node, values, {}).outputs
             if value not in values:
@@ -165,7 +253,7 @@ class LineUp:
                 walk.origins[name] = origins or frozenset([name])
                 if name in self._outputs:
                     walk.harmful[name] = walk.origins[name]
-            elif relative_error(as_float(natural), as_float(wide)) > ROUNDING["float16"]:
+            elif relative_error(as_float(natural), as_float(wide)) > WITHIN_SIGHT["float16"]:
                 walk.harmful[name] = origins
         for name in node.outputs:
             walk.origins.setdefault(name, frozenset([name]))
@@ -188,5 +276,9 @@ class LineUp:
             lineage = earlier.lineage if earlier else walk.lineages[name]
             actual = earlier.actual if earlier else walk.beyond.get(name, walk.values[name])
             error = entry.error_of(actual) if actual.shape == entry.value.shape else np.inf
-            pinned = error > self._matcher.tolerance(lineage)
-            walk.accept(name, Match(entry, error, actual, lineage, pinned))
+            match = Match(entry, error, actual, lineage)
+            pinned = (
+                error > self._matcher.tolerance(lineage)
+                or self._share_of_allowance(name, match) > 1
+            )
+            walk.accept(name, replace(match, pinned=pinned))

@@ -12,8 +12,9 @@ from opcheck.runtimes.protocol import Array
 
 EXACT = 3e-5
 """The relative error that float32 rounding may leave in a few nodes."""
-ROUNDING = {"": EXACT, "float16": 0.02, "bfloat16": 0.1, "int8": 0.35, "int4": 0.5}
-"""The same, for a stretch with a node of each narrow kind."""
+WITHIN_SIGHT = {"": EXACT, "int16": 0.02, "float16": 0.02, "bfloat16": 0.1}
+WITHIN_SIGHT |= {"int8": 0.35, "float8": 0.35, "int4": 0.5, "float4": 0.5}
+"""How far off a value of each kind may be and still be recognised. That does not make it right."""
 
 _TIED = 1e-6
 _TIED_IN_NOISE = 1.5
@@ -42,7 +43,9 @@ class Lineage:
     def starting_at(cls, entry: Entry, reach: int, stored: Array) -> "Lineage":
         """The file may hold even the reference's value in fewer bits."""
         is_quantized = is_float(entry.value) and not is_float(stored)
-        kind = "int8" if is_quantized else narrow.kind_of_array(stored)
+        kind = (
+            f"int{min(16, 8 * stored.itemsize)}" if is_quantized else narrow.kind_of_array(stored)
+        )
         return cls(frozenset([entry]), reach, kind=kind)
 
     @classmethod
@@ -71,7 +74,7 @@ class Match:
     """What the file's nodes gave, from the reference's values."""
     lineage: Lineage
     pinned: bool = False
-    """It is too far off to be recognised, but the nodes after it are right on the entry."""
+    """It is further off than rounding explains, or too far to be recognised but by experiment."""
 
 
 class Matcher:
@@ -81,7 +84,7 @@ class Matcher:
         self._nearby = functools.lru_cache(maxsize=64)(nearby)
 
     def tolerance(self, lineage: Lineage) -> float:
-        return max(self._slack, ROUNDING[lineage.kind])
+        return max(self._slack, WITHIN_SIGHT[lineage.kind])
 
     def best(self, array: Array, lineage: Lineage, claimed: Collection[Entry]) -> Match | None:
         if not lineage.reach and not (is_float(array) and array.size > 1 and is_telling(array)):

@@ -122,7 +122,8 @@ class Resync:
         # In a model of equal blocks, any block's values would pass the test.
         own = sum(
             op_kinds.is_product(n.op_type) or "Gather" in n.op_type or "Embed" in n.op_type
-            for n in walk.stretch(name)
+            for node in walk.stretch(name)
+            for n in op_kinds.nested(node.raw)
         )
         most = 1 if match else _MOST_LAYERS_FUSED * own
         free = [

@@ -33,7 +33,7 @@ class Stepper(stepping.Stepper):
         read = [stored[name] for each in piece for name in each.inputs if name in stored]
         idle = op_kinds.MOVES | op_kinds.ROUNDINGS
         return Lineage(
-            kind=narrow.coarsest(narrow.kind_of_node(self.file, each) for each in piece),
+            kind=narrow.coarsest(map(narrow.kind_of_node, piece)),
             has_layer=any(len(tensor.shape) > 1 for tensor in read),
             computes=any(
                 each.op_type not in idle and each.outputs[0] not in self.file.fixed

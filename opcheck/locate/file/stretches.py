@@ -4,15 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from opcheck.locate.file.matching import ROUNDING, Match
+from opcheck.locate.file.matching import Match
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, between
 from opcheck.onnx_graph import narrow, op_kinds
-from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
-from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results.base import Location
-from opcheck.runtimes.protocol import RuntimeFailure
 
 _IDLE = op_kinds.MOVES | op_kinds.ROUNDINGS | op_kinds.SIZE_QUERIES
 
@@ -21,7 +18,7 @@ _IDLE = op_kinds.MOVES | op_kinds.ROUNDINGS | op_kinds.SIZE_QUERIES
 class Stretch:
     """One node, or a few that cannot be told apart, and how near they come to the reference."""
 
-    walk: Walk = field(compare=False)
+    walk: Walk
     value: str
     match: Match = field(compare=False)
 
@@ -107,19 +104,9 @@ def stretches_of(walk: Walk) -> list[Stretch]:
     ]
 
 
-def is_right_when_wide(stretch: Stretch, runner: PieceRunner) -> bool:
-    """Whether its error is float16's doing: a norm magnifies the rounding of large values."""
-    walk = stretch.walk
-    read = {name for node in stretch.nodes for name in node.inputs} & walk.values.keys()
-    given = {name: walk.values[name] for name in read}
-    for name in read & walk.matches.keys():
-        if is_float(own := given[name]) and own.size == walk.matches[name].entry.value.size:
-            given[name] = as_float(walk.matches[name].entry.value).reshape(own.shape)
-    try:
-        [wide] = runner.run(stretch.nodes, given, [stretch.value], widened=True)
-    except RuntimeFailure:
-        return False
-    return stretch.match.entry.error_of(wide) <= ROUNDING["float16"]
+def inner_stretches(walk: Walk) -> list[Stretch]:
+    """Those in the subgraphs of the walk's nodes, however deep."""
+    return [stretch for inner in walk.with_inner()[1:] for stretch in stretches_of(inner)]
 
 
 def principal_of(nodes: list[Node], walk: Walk) -> Node:

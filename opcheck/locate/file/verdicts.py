@@ -6,9 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from opcheck.locate.file.faults import Fault, is_choice, is_random
-from opcheck.locate.file.stretches import Stretch
+from opcheck.locate.file.stretches import Stretch, inner_stretches
 from opcheck.locate.file.walk import Walk
-from opcheck.onnx_graph import provenance
+from opcheck.onnx_graph import provenance, subgraphs
 from opcheck.onnx_graph.file import Node, OnnxFile, name_of
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
@@ -26,8 +26,9 @@ def node_results(
     unchecked: rules.Rule = rules.NOT_LINED_UP,
 ) -> list[Result]:
     """In the graph's order. A node belongs to its fault, else to the first stretch that has it."""
-    results: list[tuple[int, Result]] = []
+    results: list[tuple[tuple[int, ...], Result]] = []
     taken: set[Node] = set()
+    inner = inner_stretches(stretches[0].walk) if stretches else []
 
     def names(nodes: Sequence[Node], principal: Node) -> dict[str, Any]:
         taken.update(nodes)
@@ -45,32 +46,36 @@ def node_results(
         fields |= {"onnx": "\n".join(map(_as_text, own[0].nodes))}
         findings = [fault.finding for fault in own]
         result = messages.failed(findings, "node", compared_on=(findings[0].probe,), **fields)
-        results.append((principal.index, result))
-    for stretch, nodes in _merged(stretches):
+        results.append((principal.place, result))
+    for stretch, nodes in _merged([*stretches, *inner]):
         if nodes := [node for node in nodes if node not in taken]:
             principal = stretch.principal if stretch.principal in nodes else nodes[-1]
             fields = {"module": stretch.module, "location": stretch.location or origin}
-            results.append((principal.index, _quiet(stretch, **names(nodes, principal), **fields)))
-    for node in file.nodes:
-        if node not in taken and not file.fixed.issuperset(node.outputs):
+            results.append((principal.place, _quiet(stretch, **names(nodes, principal), **fields)))
+    for own, node in subgraphs.all_nodes(file):
+        if node not in taken and not own.fixed.issuperset(node.outputs):
             fields = {"module": provenance.module_of(node), "location": origin}
             bypass = messages.bypassed(unchecked, "node", **names([node], node), **fields)
-            results.append((node.index, bypass))
+            results.append((node.place, bypass))
     return [result for _, result in sorted(results, key=lambda pair: pair[0])]
 
 
 def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tuple[GraphNode, ...]:
     homes = {name: result for result in results for name in result.onnx_nodes}
-    makers = {name: node.name for name, node in file.producers.items()}
-    taken = set(makers.values())
+    nodes = subgraphs.all_nodes(file)
+    walks = {each.file: each for each in reversed(walk.with_inner())} if walk else {}
+    makers = {name: node.name for _, node in nodes for name in node.outputs}
+    taken = {node.name for _, node in nodes}
     makers |= {name: f"{name} (input)" if name in taken else name for name in file.input_names}
 
-    def infos(names: Sequence[str]) -> tuple[ValueInfo, ...]:
-        arrays = [walk.values[name] for name in names if name in walk.values] if walk else []
-        return tuple(ValueInfo(array.dtype.name, array.shape) for array in arrays)
+    def infos(names: Sequence[str], own: OnnxFile = file) -> tuple[ValueInfo, ...]:
+        values = walks[own].values if own in walks else {}
+        return tuple(ValueInfo(values[n].dtype.name, values[n].shape) for n in names if n in values)
 
-    def sources(names: Sequence[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(makers[name] for name in names if name in makers))
+    def sources(names: Sequence[str], own: OnnxFile = file) -> tuple[str, ...]:
+        # Two branches may use one name.
+        found = (own.producers[n].name if n in own.producers else makers.get(n) for n in names)
+        return tuple(dict.fromkeys(filter(None, found)))
 
     graph = [
         GraphNode(
@@ -82,15 +87,16 @@ def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tu
         )
         for name in file.input_names
     ]
-    for node in file.nodes:
-        home = homes.get(node.name)
+    for own, node in nodes:
+        home, bodies = homes.get(node.name), subgraphs.bodies(own, node).values()
+        results_inside = (name for body in bodies for name in sources(body.output_names, body))
         described = GraphNode(
             name=node.name,
             kind="call_function",
             target=node.op,
             arguments=_arguments(node)[:_LONGEST_ARGUMENTS],
-            inputs=sources(node.inputs),
-            values=infos(node.outputs),
+            inputs=tuple(dict.fromkeys([*sources(node.inputs, own), *results_inside])),
+            values=infos(node.outputs, own),
             module=home.module if home else "",
             location=home.location if home else None,
         )

@@ -11,7 +11,7 @@ from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 
 
-@dataclass
+@dataclass(eq=False)
 class Walk:
     """All by the name of the value. A value that could not be computed is in none of these."""
 
@@ -31,6 +31,19 @@ class Walk:
     """For each of those, the values where the overflow began."""
     harmful: dict[str, frozenset[str]] = field(default_factory=dict)
     """The values that would fit, but come out wrong after an overflow; with its origins."""
+    inner: dict[Node, list["Walk"]] = field(default_factory=dict)
+    """For a node with subgraphs: the branch that it took, or its first turns."""
+
+    def with_inner(self) -> list["Walk"]:
+        turns = (turn for each in self.inner.values() for turn in each)
+        return [self, *(walk for turn in turns for walk in turn.with_inner())]
+
+    def take(self, name: str, other: "Walk", theirs: str) -> None:
+        """A value of another walk becomes an input of this one."""
+        if theirs in other.values:
+            self.values[name], self.lineages[name] = other.values[theirs], other.lineage_of(theirs)
+        if theirs in other.matches:
+            self.accept(name, other.matches[theirs])
 
     def accept(self, name: str, match: Match) -> None:
         self.matches[name] = match
@@ -43,6 +56,11 @@ class Walk:
 
     def is_aligned(self, names: Iterable[str]) -> bool:
         return not any(self.lineage_of(name).computes for name in names if name in self.lineages)
+
+    def is_adrift(self, nodes: Iterable[Node]) -> bool:
+        """Whether they read a value from outside their subgraph that may be wrong itself."""
+        read = {name for node in nodes for name in node.inputs if name not in self.file.producers}
+        return not self.is_aligned(name for name in read if self.lineage_of(name).reach)
 
     def stretch(self, name: str) -> list[Node]:
         """The nodes that compute the value from those that were lined up before."""

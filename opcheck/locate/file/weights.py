@@ -1,18 +1,21 @@
 """Whether a wrong stretch has other weights than the reference's ops."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from opcheck.judge import limits
 from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.stretches import Stretch
 from opcheck.models.reference import Reference
+from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.runtimes.protocol import Array
 
-_STORAGE_ERROR = {4: 1e-4, 8: 1e-4, 2: 1e-2}
-_MOST_STEPS = 1.0
+_LEAST_ERROR = 1e-4
 _BATCH_NORM_EPSILONS = (1e-5, 1e-3)
 
 
@@ -24,37 +27,47 @@ class OtherWeight(NamedTuple):
     text: str
 
 
-def differing_weight(stretch: Stretch, reference: Reference) -> OtherWeight | None:
-    """The largest stored tensor that is not its counterpart."""
+def differing_weight(stretch: Stretch, reference: Reference, rounding: float) -> OtherWeight | None:
+    """The largest stored tensor that is not its counterpart.
+
+    ``rounding`` is the relative error that the stretch's quantization explains.
+    """
     file, found = stretch.walk.file, []
     theirs = list(_counterparts(stretch, reference))
     read = dict.fromkeys(name for node in stretch.nodes for name in node.inputs)
-    for name in (name for name in read if name in file.stored):
-        ours = file.stored[name].numpy()
+    stored = {name: file.stored[name].numpy() for name in read if name in file.stored}
+    scales = [as_float(array) for array in stored.values() if is_float(array)]
+    for name, ours in stored.items():
+        reader = file.readers[name][0]
+        kind = narrow.kind_of_type(file.stored[name].dtype)
+        if ours.dtype == np.uint8 and (bits := narrow.packed_bits(reader)):
+            ours = narrow.unpacked(ours, bits)
         alike = [(label, array) for label, array in theirs if array.size == ours.size > 1]
-        if _is_rearranged(stretch, name, ours, alike) or _is_someone_elses(ours, reference):
+        if not alike:
             continue
-        if alike and is_float(ours) and not _is_scale(stretch, name):
-            error, label = min((_error(ours, array), label) for label, array in alike)
-            if error > _STORAGE_ERROR.get(ours.itemsize, np.inf):
-                text = f"{name} is {error:.2%} off the reference's {label}"
-                found.append((ours.size, OtherWeight(name, label, text)))
-        elif alike and ours.dtype in (np.int8, np.uint8) and ours.ndim > 1:
-            steps, label = min((_steps_off(ours, array), label) for label, array in alike)
-            if _MOST_STEPS < steps < np.inf:
-                text = f"{name} is no rounding of the reference's {label}"
-                found.append((ours.size, OtherWeight(name, label, text)))
+        if reader.op_type.endswith(("LSTM", "GRU")):
+            if not is_float(ours):
+                continue
+            # ONNX orders the gates in its own way.
+            ours, alike = np.sort(ours, None), [(label, np.sort(a, None)) for label, a in alike]
+        if kind and kind not in narrow.HALVES:
+            if not narrow.is_quantized_weight(reader, name) or ours.ndim < 2 or not rounding:
+                continue
+            beside = stored.get(reader.input(reader.inputs.index(name) + 1), ours)
+            own = [as_float(beside)] if is_float(beside) and beside is not ours else scales
+            errors = [(_scaled_error(as_float(ours), own, a), label) for label, a in alike]
+            least = rounding
+        elif is_float(ours) and not (
+            _is_scale(stretch, name) or _is_someone_elses(ours, reference)
+        ):
+            errors, least = [(_error(ours, a), label) for label, a in alike], _storage_error(ours)
+        else:
+            continue
+        error, label = min(errors)
+        if error > least:
+            text = f"{name} is {error:.2%} off the reference's {label}"
+            found.append((ours.size, OtherWeight(name, label, text)))
     return max(found)[1] if found else None
-
-
-def _is_rearranged(
-    stretch: Stretch, name: str, ours: Array, alike: list[tuple[str, Array]]
-) -> bool:
-    """ONNX orders the gates of a recurrent layer in its own way."""
-    readers = stretch.walk.file.readers[name]
-    return any(node.op_type in ("LSTM", "GRU") for node in readers) and any(
-        _is_stored_as(np.sort(ours, None), np.sort(theirs, None)) for _, theirs in alike
-    )
 
 
 def _is_someone_elses(ours: Array, reference: Reference) -> bool:
@@ -64,27 +77,32 @@ def _is_someone_elses(ours: Array, reference: Reference) -> bool:
 
 
 def _is_stored_as(ours: Array, theirs: Array) -> bool:
-    return is_float(ours) and _error(ours, as_float(theirs)) <= _STORAGE_ERROR.get(ours.itemsize, 0)
+    return is_float(ours) and _error(ours, as_float(theirs)) <= _storage_error(ours)
+
+
+def _storage_error(ours: Array) -> float:
+    return max(_LEAST_ERROR, limits.STRETCH_EPS * float(ml_dtypes.finfo(ours.dtype).eps))
 
 
 def _is_scale(stretch: Stretch, name: str) -> bool:
     """A quantized stretch has scales for its channels, as many as the reference has biases."""
-    is_quantized = stretch.match.lineage.kind in ("int8", "int4")
+    is_quantized = stretch.match.lineage.kind not in ("", *narrow.HALVES)
     return is_quantized and all(r.op_type != "Add" for r in stretch.walk.file.readers[name])
 
 
-def _steps_off(ours: Array, theirs: Array) -> float:
-    """In steps of the grid, once each channel has the scale and the zero point that fit best."""
+def _scaled_error(steps: Array, scales: list[Array], theirs: Array) -> float:
+    """With the scale that fits best, be it for all, a channel or a block, and any zero point."""
     found = [np.inf]
-    for form in (f for f in (theirs, theirs.T) if f.shape == ours.shape):
-        for axis in {0, 1, ours.ndim - 1}:
-            y, x = (
-                np.moveaxis(as_float(a), axis, 0).reshape(ours.shape[axis], -1)
-                for a in (ours, form)
-            )
-            y, x = y - y.mean(1, keepdims=True), x - x.mean(1, keepdims=True)
-            slopes = (x * y).sum(1, keepdims=True) / ((x * x).sum(1, keepdims=True) + 1e-30)
-            found.append(float(np.sqrt(np.mean((y - slopes * x) ** 2))))
+    forms = (theirs, theirs.swapaxes(0, 1)) if theirs.ndim > 1 else (theirs,)
+    for scale in (*scales, np.ones(1, np.float32)):
+        if not scale.size or steps.size % scale.size or 2 * scale.size > steps.size:
+            continue
+        turned = steps.swapaxes(0, 1), scale.T
+        for (own, factors), form in itertools.product([(steps, scale), turned], forms):
+            groups = own.reshape(scale.size, -1) * factors.reshape(-1, 1)
+            difference = groups - form.reshape(groups.shape)
+            difference -= difference.mean(1, keepdims=True)
+            found.append(float(np.linalg.norm(difference) / (np.linalg.norm(theirs) + 1e-30)))
     return min(found)
 
 

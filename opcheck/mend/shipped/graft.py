@@ -25,7 +25,7 @@ class NoWayIn(Exception):
 def targets_after(walk: Walk, nodes: Iterable[Node]) -> set[str]:
     """The nearest values from these nodes on that the donor has in the same shape."""
     found: set[str] = set()
-    waiting = [name for node in nodes for name in node.outputs]
+    waiting = [name for node in nodes for name in node.outermost.outputs]
     seen = set(waiting)
     while waiting:
         name = waiting.pop()
