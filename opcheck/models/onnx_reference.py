@@ -15,17 +15,16 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.judge.case import Inputs, Origin
+from opcheck.models.file_recording import FileRecorder
 from opcheck.models.habits import Habits, habits_of_file
 from opcheck.models.made_up_inputs import inputs_from_shapes
 from opcheck.models.model import as_difference
-from opcheck.models.recording import TooMuchToRecord
 from opcheck.models.reference import Answer, Disturbed, Recipe, Reference, extends
 from opcheck.models.trace import Entry, Trace
-from opcheck.onnx_graph import op_kinds, provenance
+from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.editing import Edit
-from opcheck.onnx_graph.file import Node, declared_dtype, name_of
+from opcheck.onnx_graph.file import declared_dtype, name_of
 from opcheck.onnx_graph.pieces import PieceRunner
-from opcheck.onnx_graph.stepping import Stepper
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 from opcheck.support.errors import InputError
 
@@ -40,6 +39,7 @@ class OnnxReference(Reference):
         self._runner, self._most_bytes = runner, most_bytes
         self.file = file = runner.file
         self.input_names = file.input_names
+        self._weights_by_name: dict[str, ir.TensorProtocol] = {}
         try:
             runner.run_path(file.path, None, "none")
         except RuntimeFailure as failure:
@@ -110,28 +110,14 @@ class OnnxReference(Reference):
             raise InputError(f"it holds something other than arrays of numbers: {error}") from None
 
     def trace(self, inputs: Sequence[Any]) -> Trace:
-        file, stepper, trace = self.file, Stepper(self._runner), Trace()
-        values, room = self._feeds(inputs), self._most_bytes
+        trace, values = Trace(), self._feeds(inputs)
         entries: dict[str, Entry] = {}
         for position, name in enumerate(self.input_names):
             entries[name] = trace.add(Entry(values[name], key=name, reach=1 << position))
             trace.inputs[position] = entries[name]
-        for node in filter(stepper.runs_alone, file.nodes):
-            outputs = stepper.run(node, values, {}).outputs
-            if not outputs:
-                stepper.deferred.update(node.outputs)
-            if (room := room - sum(array.nbytes for array in outputs.values())) < 0:
-                raise TooMuchToRecord
-            values.update(outputs)
-            read = [entries[name] for name in stepper.needs(node)]
-            reach = 0
-            for each in () if node.op_type in op_kinds.SIZE_QUERIES else read:
-                reach |= each.reach
-            read += self._weights(stepper.piece(node))
-            place = provenance.module_of(node), provenance.location_of(node)
-            for name, array in outputs.items():
-                entry = Entry(stepper.real(name, array), node.op, read, *place, name, reach=reach)
-                entries[name] = trace.add(entry)
+        FileRecorder(trace, self._weights_by_name, self._most_bytes).record(
+            self._runner, values, entries
+        )
         for name, output in zip(self.output_names, self._run(inputs), strict=True):
             trace.outputs.append(entries.get(name) or trace.add(Entry(tensors.to_array(output))))
         return trace
@@ -168,7 +154,7 @@ class OnnxReference(Reference):
         return (each.numpy() for each in held if extends(each.shape.numpy(), shape))
 
     def weight(self, entry: Entry) -> Array:
-        return self.file.stored[entry.weight].numpy()
+        return self._weights_by_name[entry.weight].numpy()
 
     def _is_quantized(self, value: str) -> bool:
         node = self.file.producers[value]
@@ -176,16 +162,6 @@ class OnnxReference(Reference):
             reader.op_type.startswith(("QLinear", "QGemm", "Dequantize"))
             for reader in self.file.readers.get(value, ())
         )
-
-    def _weights(self, piece: list[Node]) -> list[Entry]:
-        stored = self.file.stored
-        names = dict.fromkeys(name for node in piece for name in node.inputs if name in stored)
-        # A stand-in of the right shape, since a copy of every weight would double the memory.
-        return [
-            Entry(np.broadcast_to(np.float32(0), stored[name].shape.numpy()), weight=name)
-            for name in names
-            if stored[name].shape.numpy()
-        ]
 
     def _feeds(self, inputs: Sequence[Any]) -> dict[str, Array]:
         feeds = {}

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opcheck.exporter.private import TorchDispatchMode, pytree
-from opcheck.fx import source, tensors
+from opcheck.fx import control_flow, source, tensors
+from opcheck.fx.call import Call
 from opcheck.models.trace import Entry, Trace
 from opcheck.results.base import Location
 from opcheck.runtimes.protocol import Array
@@ -75,6 +76,20 @@ class _Counting(TorchDispatchMode):
         # Each op apart, since autograd's own calls, such as detach, vary from run to run.
         self._calls: Counter[str] = Counter()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """``torch.cond`` compiles its branches even in eager mode."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if inside := control_flow.IMPLEMENTATIONS.get(Call(func, (), {}, (), None, None).op):
+            with self:
+                return inside(*args, **(kwargs or {}))
+        return self._called(func, args, kwargs)
+
+    def _called(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def counted(self, func: Any) -> tuple[str, int]:
         self._calls[op := str(getattr(func, "overloadpacket", func))] += 1
         return op, self._calls[op]
@@ -112,7 +127,7 @@ class Recorder(_Counting):
         self.recording.outputs = [self._find(torch.as_tensor(output)) for output in outputs]
         return self.recording
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _called(self, func: Any, args: Any, kwargs: Any) -> Any:
         op, number = self.counted(func)
         read = tuple(self._find(each) for each in _plain_tensors((args, kwargs)))
         written = list(_written(func, args, kwargs or {}))
@@ -180,7 +195,7 @@ class Injector(_Counting):
         self._errors = errors
         self._wanted = {key[:2] for key in errors}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _called(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **(kwargs or {}))
         if (call := self.counted(func)) not in self._wanted:
             return result

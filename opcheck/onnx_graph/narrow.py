@@ -13,7 +13,6 @@ from opcheck.runtimes.protocol import Array
 KINDS = ("", "int16", "float16", "bfloat16", "int8", "float8", "int4", "float4")
 """Finest first. The empty kind is float32 or better."""
 HALVES = ("float16", "bfloat16")
-SIXTEEN_BITS = ("int16", *HALVES)
 WIDE_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 _FEWEST_LEVELS = 3

@@ -186,8 +186,8 @@ class Faults:
             return True
         if match.lineage.kind or (self._comparison.kind and self._judged.ratios):
             allowance = self._allowance(stretch)
-            is_coarse = match.lineage.kind not in ("", *narrow.SIXTEEN_BITS)
-            if not allowance.is_exceeded if allowance else is_coarse:
+            is_coarse = match.lineage.kind not in ("", *narrow.HALVES)
+            if (allowance and not allowance.is_exceeded) or (not allowance and is_coarse):
                 return False
         tolerance = self._comparison.options.tolerance_for(stretch.principal.op, stretch.module)
         return not tolerance or outside_tolerance(0, *_tensors(stretch), tolerance) != MATCH

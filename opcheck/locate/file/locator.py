@@ -188,7 +188,7 @@ def _finding(
         and judged.ratios
     ):
         advice = "Mend the failing nodes first, then compare again."
-    if (
+    elif (
         diagnosis
         and judged.ratios
         and (layers := [each for each in diagnosis.layers if each.measured])
