@@ -76,11 +76,6 @@ class _Counting(TorchDispatchMode):
         # Each op apart, since autograd's own calls, such as detach, vary from run to run.
         self._calls: Counter[str] = Counter()
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """``torch.cond`` compiles its branches even in eager mode."""
-        return True
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if inside := control_flow.IMPLEMENTATIONS.get(Call(func, (), {}, (), None, None).op):
             with self:

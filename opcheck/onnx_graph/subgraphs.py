@@ -52,7 +52,7 @@ def bodies(file: OnnxFile, node: Node) -> dict[str, OnnxFile]:
 
 def all_nodes(file: OnnxFile) -> list[tuple[OnnxFile, Node]]:
     """Each with its own file. The nodes of a subgraph come before the node that holds them."""
-    found = []
+    found: list[tuple[OnnxFile, Node]] = []
     for node in file.nodes:
         for body in bodies(file, node).values():
             found += (pair for pair in all_nodes(body) if pair[1].outputs[0] not in file.producers)

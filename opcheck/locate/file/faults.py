@@ -30,7 +30,7 @@ from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.onnx_graph.stepping import LARGEST_HALF
 from opcheck.results import rules
 from opcheck.results.base import Location
-from opcheck.results.records import Finding, Mismatch, ValueInfo
+from opcheck.results.records import Finding, Level, Mismatch, ValueInfo
 
 _SURELY_WRONG = 1e-3
 _SHARE_OF_THE_WORST = 0.1
@@ -160,7 +160,7 @@ class Faults:
             ):
                 yield self._of_stretch(stretch, self._difference(stretch), level=level)
 
-    def _level_in_noise(self, stretch: Stretch, db: float) -> str:
+    def _level_in_noise(self, stretch: Stretch, db: float) -> Level:
         """``db`` is the outputs' ratio with only this stretch's error."""
         judged, allowance = self._judged, self._allowance(stretch)
         if allowance is None or is_choice(stretch) or judged.case.origin == "unusual":

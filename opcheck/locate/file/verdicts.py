@@ -52,8 +52,8 @@ def node_results(
             principal = stretch.principal if stretch.principal in nodes else nodes[-1]
             fields = {"module": stretch.module, "location": stretch.location or origin}
             results.append((principal.place, _quiet(stretch, **names(nodes, principal), **fields)))
-    for own, node in subgraphs.all_nodes(file):
-        if node not in taken and not own.fixed.issuperset(node.outputs):
+    for graph, node in subgraphs.all_nodes(file):
+        if node not in taken and not graph.fixed.issuperset(node.outputs):
             fields = {"module": provenance.module_of(node), "location": origin}
             bypass = messages.bypassed(unchecked, "node", **names([node], node), **fields)
             results.append((node.place, bypass))
