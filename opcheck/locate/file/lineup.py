@@ -26,7 +26,6 @@ from opcheck.onnx_graph.stepping import Step, overflows
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
 
-_LONGEST_TAIL = 8
 _NO_WORSE = 1.5
 _TURNS_OF_A_RIGHT_LOOP = 2
 _SUSPICIOUS_SHARE = 0.5
@@ -197,7 +196,7 @@ class LineUp:
         """Pinned if rounding does not explain it. None if it is not meant to be this entry."""
         share = self._share_of_allowance(name, match)
         if share > 1 and (
-            self._tail(name)
+            self.walk.tail(name)
             or is_offset_later(self.walk, self._stepper, self._matcher, name, match)
         ):
             return None
@@ -206,27 +205,11 @@ class LineUp:
             self._earlier_fault = self._resync.find([name], self._file.producers[name].index)
         return replace(match, pinned=share > 1)
 
-    def _tail(self, name: str) -> list[Node]:
-        """The nodes that give the value a bias or a scale, if nothing else reads it."""
-        file, tail = self._file, list[Node]()
-        value = name
-        while len(readers := file.readers.get(value, [])) == 1 and len(tail) < _LONGEST_TAIL:
-            node = readers[0]
-            idle = node.op_type in op_kinds.ROUNDINGS | op_kinds.RESHAPES
-            others = [each for each in node.inputs if each != value and each not in file.fixed]
-            if others or not (idle or node.op_type in op_kinds.ARITHMETIC):
-                break
-            tail.append(node)
-            value = node.outputs[0]
-        while tail and tail[-1].op_type not in op_kinds.ARITHMETIC:
-            tail.pop()
-        return tail
-
     def _is_early(self, name: str, match: Match) -> bool:
         """Whether a bias or a scale is still to come, which is too small to tell by the error."""
         values, before = {name: self.walk.values[name]}, match.error
         lineage, has_computed = match.lineage, False
-        for node in self._tail(name):
+        for node in self.walk.tail(name):
             value = node.outputs[0]
             values |= self._stepper.run(node, values, {}).outputs
             if value not in values:

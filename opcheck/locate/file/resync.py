@@ -68,7 +68,7 @@ class Resync:
             if name not in self._tried and name not in self._pinned and self._is_suspect(name)
             if name in walk.matches or walk.lineages[name].depth <= deepest
         ]
-        suspects.sort(key=lambda name: (self._file.producers[name].index, name))
+        suspects.sort(key=self._turn)
         for name in suspects[:_MOST_SUSPECTS]:
             self._tried[name] = self._file.producers[name].index
             for pin in self._guesses(name):
@@ -79,6 +79,12 @@ class Resync:
 
     def forget_from(self, position: int) -> None:
         self._tried = {name: index for name, index in self._tried.items() if index < position}
+
+    def _turn(self, name: str) -> tuple[int, bool, str]:
+        """In noise, a product would pass the test without its bias, so the sum goes first."""
+        walk = self._walk
+        tail = walk.tail(name) if walk.lineages[name].kind and name not in walk.matches else []
+        return [self._file.producers[name], *tail][-1].index, bool(tail), name
 
     def _is_suspect(self, name: str) -> bool:
         walk = self._walk

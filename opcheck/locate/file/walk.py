@@ -10,6 +10,8 @@ from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 
+_LONGEST_TAIL = 8
+
 
 @dataclass(eq=False)
 class Walk:
@@ -77,6 +79,22 @@ class Walk:
                 kept.append(node)
                 needed.update(() if node.op_type in op_kinds.SIZE_QUERIES else node.inputs)
         return kept[::-1]
+
+    def tail(self, name: str) -> list[Node]:
+        """The nodes that give the value a bias or a scale, if nothing else reads it."""
+        file, tail = self.file, list[Node]()
+        value = name
+        while len(readers := file.readers.get(value, [])) == 1 and len(tail) < _LONGEST_TAIL:
+            node = readers[0]
+            idle = node.op_type in op_kinds.ROUNDINGS | op_kinds.RESHAPES
+            others = [each for each in node.inputs if each != value and each not in file.fixed]
+            if others or not (idle or node.op_type in op_kinds.ARITHMETIC):
+                break
+            tail.append(node)
+            value = node.outputs[0]
+        while tail and tail[-1].op_type not in op_kinds.ARITHMETIC:
+            tail.pop()
+        return tail
 
     def forget_from(self, position: int) -> None:
         for node in self.file.nodes[position:]:
