@@ -113,6 +113,7 @@ def static_int8(path, example, name="int8.onnx", **settings):
 
 
 def compare(reference, args, path, kwargs=None, **options):
+    options.setdefault("reproductions", False)
     report = opcheck.compare(reference, args, path, kwargs, opcheck.Options(**options))
     assert not report.runs[0].errors
     return report

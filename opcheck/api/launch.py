@@ -38,8 +38,9 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
 def _check(target: Target, each_runtime: Sequence[Options]) -> Report:
     if target.file:
         from opcheck.checks.file.pipeline import check_file
+        from opcheck.repro.file_scripts import add_file_reproductions
 
-        work = partial(check_file, target.file_check())
+        work = partial(check_file, target.file_check(), reproduce=add_file_reproductions)
         return joined([launch(partial(work, each), target, each) for each in each_runtime])
     if target.is_traced:
         return check_traced(target, *each_runtime)
@@ -100,6 +101,7 @@ def check_beside(
 def check_traced(target: Target, *each_runtime: Options, is_written: bool = False) -> Report:
     """A TorchScript export has no graph to go by, so its file is compared."""
     from opcheck.checks.file.torchscript import check_traced_export
+    from opcheck.repro.file_scripts import add_file_reproductions
 
     settings = dict(target.export_kwargs)
     f = settings.pop("f", None)
@@ -111,7 +113,8 @@ def check_traced(target: Target, *each_runtime: Options, is_written: bool = Fals
             path.write_bytes(f.getvalue())
         # An open file cannot be read back, so the export is repeated.
         exports = not (is_written and path.is_file())
-        work = partial(check_traced_export, replace(target, file=path).file_check(traced=True))
+        request = replace(target, file=path).file_check(traced=True)
+        work = partial(check_traced_export, request, reproduce=add_file_reproductions)
         reports = [
             launch(partial(work, each, settings, exports), target, each) for each in each_runtime
         ]

@@ -64,6 +64,12 @@ class PieceRunner:
                     raise
         return self._run_model(*piece.verbatim(), optimization)
 
+    def piece(
+        self, nodes: Sequence[Node], values: Mapping[str, Array], outputs: Sequence[str]
+    ) -> tuple[ir.Model, dict[str, Array]]:
+        """The nodes as a model of their own, and its feeds."""
+        return _Piece(self.file, nodes, values, outputs, False, False).verbatim()
+
     def save(self, model: ir.Model) -> Path:
         """Under a new name, since the worker keeps the session of a path."""
         path = self.worker.folder / f"piece_{next(_file_numbers)}.onnx"

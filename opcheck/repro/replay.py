@@ -1,6 +1,7 @@
 """Doing what a script would, to see that it shows the failure that it is written for."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from opcheck.models.model import as_difference
 from opcheck.repro import folder
 from opcheck.repro.script import Script
 from opcheck.results import rules
-from opcheck.runtimes.protocol import Optimization, RuntimeFailure
+from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import root_cause
 
@@ -40,8 +41,22 @@ def outcome_of(
     if isinstance(exported, Differs | Inconclusive):
         return exported
     expected, script.files["model.onnx"], feeds = exported
+    return outcome_on(
+        script.files["model.onnx"], feeds, expected, worker, level, tolerance, timeout
+    )
+
+
+def outcome_on(
+    model: bytes,
+    feeds: Mapping[str, Array],
+    expected: Sequence[Any],
+    worker: Worker,
+    level: Optimization,
+    tolerance: Tolerance,
+    timeout: float,
+) -> Outcome:
     try:
-        outputs = worker.run(script.files["model.onnx"], feeds, timeout=timeout, optimization=level)
+        outputs = worker.run(model, feeds, timeout=timeout, optimization=level)
     except RuntimeFailure as failure:
         return as_difference(failure)
     actual = list(map(tensors.from_array, outputs))

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
@@ -20,14 +19,14 @@ from opcheck.judge.case import Case
 from opcheck.judge.model import relative_allowance
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs
-from opcheck.locate.failure import Failure, key_of
-from opcheck.repro import folder, model_scripts, node_scripts, replay
+from opcheck.locate.failure import Failure
+from opcheck.repro import model_scripts, node_scripts, replay
 from opcheck.repro import script as scripts
 from opcheck.repro.inline_source import NotStandalone
+from opcheck.repro.kept import FROZEN, PRIVATE, Reproduction, attach, keep
 from opcheck.repro.model_scripts import Candidate
 from opcheck.repro.script import Script
 from opcheck.results import messages, rules
-from opcheck.results.records import Finding, Result
 from opcheck.runtimes.protocol import Optimization
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support import debug
@@ -35,16 +34,6 @@ from opcheck.support.errors import causes
 
 _SECONDS_IN_ALL = 90.0
 _SECONDS_TO_SHRINK = 10.0
-_PRIVATE = "Only values from your model show it, so the folder holds some: look before sharing."
-_FROZEN = "It runs the saved ONNX, so it shows a mended runtime but not a mended exporter."
-
-
-@dataclass(frozen=True)
-class Reproduction:
-    """A folder beside the log, or only a note on why there is none."""
-
-    folder: str = ""
-    note: str = ""
 
 
 def add_reproductions(checked: Checked, worker: Worker, record: RunRecord) -> None:
@@ -59,24 +48,15 @@ def add_reproductions(checked: Checked, worker: Worker, record: RunRecord) -> No
     ):
         if failure.key not in written:
             written[failure.key] = writer.reproduce(failure)
-
-    def completed(result: Result) -> Result:
-        findings = tuple(
-            replace(finding, reproduction=found.folder, reproduction_note=found.note)
-            if (found := written.get(key_of(result.op, finding)))
-            else finding
-            for finding in result.findings
-        )
-        result = replace(result, findings=findings)
-        return replace(result, message=messages.fail_message(result)) if findings else result
-
-    record.results[:] = map(completed, record.results)
+    attach(written, record)
 
 
 def _needs_its_own(failure: Failure) -> bool:
-    is_warning_of_use = failure.case is None and failure.difference.rule.level == "warning"
+    is_about_an_op = failure.difference.rule in (rules.UNTRANSLATABLE, rules.EXPORT_FAILED)
     is_users = failure.finding.rule_id == rules.TRAINING_MODE.id
-    return not (failure.finding.explained_by_nodes or is_warning_of_use or is_users)
+    return bool(failure.case or is_about_an_op) and not (
+        failure.finding.explained_by_nodes or is_users
+    )
 
 
 class _Writer:
@@ -150,7 +130,9 @@ class _Writer:
         lowered = nodes.runner.lowered(case.call)
         assert isinstance(lowered, Lowered)
         script = scripts.from_onnx(lowered.runnable, case.values, case.call.select(case.output))
-        return self._keep(op, finding, script, "none", tolerance, [_FROZEN, *[_PRIVATE] * private])
+        return keep(
+            self._record, op, finding, script, "none", tolerance, [FROZEN, *[PRIVATE] * private]
+        )
 
     def _model(self, failure: Failure, case: Case) -> Reproduction:
         subject, route, stage = self._checked.subject, self._checked.route, failure.finding.stage
@@ -188,33 +170,9 @@ class _Writer:
                 raise NotStandalone("the time for reproductions ran out")
             outcome = replay.outcome_of(script, self._worker, level, tolerance, timeout)
             if replay.shows(failure.difference, outcome):
-                notes = [_PRIVATE] * private
-                return self._keep(title, failure.finding, script, level, tolerance, notes)
+                notes = [PRIVATE] * private
+                return keep(self._record, title, failure.finding, script, level, tolerance, notes)
         raise NotStandalone("no stand-alone script showed the same failure")
-
-    def _keep(
-        self,
-        title: str,
-        finding: Finding,
-        script: Script,
-        level: Optimization,
-        tolerance: Tolerance,
-        notes: list[str],
-    ) -> Reproduction:
-        record = self._record
-        name, files = folder.render(
-            title,
-            finding,
-            script.code,
-            script.files,
-            runner=record.runtime.reproduction_code[level],
-            tolerance=tolerance,
-            versions=record.versions,
-            notes=notes,
-            seconds=record.options.timeout if finding.rule_id == rules.TIMEOUT.id else None,
-        )
-        record.attachments.update({f"{name}/{file}": data for file, data in files.items()})
-        return Reproduction(name, " ".join(notes))
 
 
 def _model_tolerance(program: Program, difference: Differs) -> Tolerance:

@@ -30,7 +30,7 @@ def windowed(width):
 
 
 def held_at(last):
-    return lambda x: x + torch.arange(x.shape[1]).clamp(max=last).sin()
+    return lambda x: x + torch.arange(x.shape[1]).clamp(max=last).float().sin()
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import runpy
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from onnxscript import opset20 as op
 
+from tests import files
 from tests.checks.test_corpus import CASES, checked, fault_is_still_there, load
 from tests.support import WRONG_GELU, Mlp, aten, check, fails, python, randn
 
@@ -89,3 +91,15 @@ def test_reproductions_of_real_faults_fail_without_opcheck(path):
         finished = python("-c", WITHOUT_OPCHECK, script)
         causes = ("AssertionError", "ONNXRuntimeError", "torch.onnx._internal.exporter._errors")
         assert finished.returncode < 0 or any(cause in finished.stderr for cause in causes)
+
+
+def test_a_compared_files_wrong_node_gets_a_script_that_shows_it():
+    path = files.edited(files.traced(files.Net(), files.IMAGE), files.lose_a_slope)
+    report = files.compare(files.Net(), files.IMAGE, path, reproductions=True)
+    report.save("log.sarif")
+
+    [finding] = fails(report)[0].findings
+    piece = onnx.load(Path(finding.reproduction, "model.onnx"))
+    assert [node.op_type for node in piece.graph.node] == ["LeakyRelu"]
+    finished = python(str(Path(finding.reproduction, "repro.py")))
+    assert finished.returncode == 1 and "Tensor-likes are not close" in finished.stderr

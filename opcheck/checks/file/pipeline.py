@@ -1,6 +1,7 @@
 """The check of one file, from opening it to the report."""
 
 import itertools
+from collections.abc import Callable
 
 from opcheck.checks import pitfalls
 from opcheck.checks.file.request import FileCheck
@@ -15,6 +16,7 @@ from opcheck.judge.case import Case, Judged
 from opcheck.locate.file import verdicts
 from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.diagnosis import Diagnosis, Ranks, loss_in_the_runtime
+from opcheck.locate.file.faults import Fault
 from opcheck.locate.file.locator import FileLocator, precision_loss, ranking_in_words
 from opcheck.locate.names import other_interface
 from opcheck.models.module_reference import ModuleReference
@@ -27,14 +29,21 @@ from opcheck.support.progress import OnProgress
 
 _MOST_NAMED = 5
 
+Reproduce = Callable[["Examination", RunRecord], None]
 
-def check_file(request: FileCheck, options: Options, progress: OnProgress) -> Report:
+
+def check_file(
+    request: FileCheck, options: Options, progress: OnProgress, reproduce: Reproduce | None = None
+) -> Report:
     """Call it in a process of opcheck's own. Bad input and own errors become part of the report."""
     record = RunRecord(request.name, options, request.origin)
     precision = None
     with record.guard("checking the file"), Sides(request, options) as sides:
         try:
-            precision = Examination(sides, sides.file, record, progress).run()
+            precision = (examination := Examination(sides, sides.file, record, progress)).run()
+            with record.guard("writing reproductions"):
+                if reproduce:
+                    reproduce(examination, record)
         except DoesNotLoad as error:
             if not request.is_against_itself:
                 raise
@@ -68,6 +77,10 @@ class Examination:
     @property
     def judged(self) -> list[Judged]:
         return self.model.judged
+
+    @property
+    def faults(self) -> list[Fault]:
+        return self._locator.faults
 
     @property
     def diagnoses(self) -> list[Diagnosis]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.file.pipeline import check_file
+from opcheck.checks.file.pipeline import Reproduce, check_file
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -37,6 +37,7 @@ def check_traced_export(
     settings: Mapping[str, Any],
     exports: bool,
     progress: OnProgress,
+    reproduce: Reproduce | None = None,
 ) -> Report:
     """Without ``exports``, the file is there already."""
     record = RunRecord(request.name, options, request.origin, settings)
@@ -53,7 +54,7 @@ def check_traced_export(
             request = replace(request, path=Path(folder, "model.onnx"))
             raised = isolated(lambda: _export(request, {**settings, "export_params": True}))
         if not raised:
-            return check_file(request, options, progress)
+            return check_file(request, options, progress, reproduce)
     with record.guard("explaining the export's error"):
         _explain(request, options, raised, record)
     return record.report()
