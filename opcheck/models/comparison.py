@@ -14,7 +14,7 @@ from opcheck.judge.case import Case, Judged, Outputs
 from opcheck.judge.criteria import CRITERIA
 from opcheck.judge.criteria.criterion import Traits, Trial
 from opcheck.judge.model import Noise, gravest
-from opcheck.judge.outcome import Differs, Outcome
+from opcheck.judge.outcome import Differs, Inconclusive, Outcome
 from opcheck.judge.padding import without_padding
 from opcheck.models.model import Model
 from opcheck.models.reference import Reference
@@ -110,8 +110,12 @@ def _read(case: Case, outputs: Outputs) -> Outputs:
 
 def _together(case: Case, parts: Sequence[Judged]) -> Judged:
     ranked = sorted(parts, key=lambda part: (part.level != "error", part.level == "none"))
-    first = next(iter(ranked), Judged(case))
+    first = next(
+        iter(ranked), Judged(case, Inconclusive(rules.NO_VALID_INPUTS, "it has no outputs"))
+    )
     ratios = [ratio for part in parts for ratio in part.ratios]
-    if first.level != "none" and not first.ratios:  # An exact output is wrong: that is no noise.
+    if not parts or (
+        first.level != "none" and not first.ratios
+    ):  # An exact output is wrong: that is no noise.
         return first
     return replace(first, outcome=gravest(part.outcome for part in ranked), ratios=ratios)
