@@ -168,7 +168,7 @@ def _settings(module: torch.nn.Module, inputs: Inputs, axes: dict[str, Any]) -> 
     """``axes`` names the dynamic sizes but the batch, by any part of an input's name."""
 
     def dynamic(path: Any, value: Any) -> dict[int, str]:
-        named = next((axes[key] for key in _keys(path) if key in axes), {})
+        named: dict[int, str] = next((axes[key] for key in _keys(path) if key in axes), {})
         return {0: "batch_size", **{axis: name for axis, name in named.items() if name}}
 
     def names(tree: Any) -> list[str]:
