@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from opcheck.baselines.compact import brief
-from opcheck.baselines.matching import Matcher
+from opcheck.baselines.matching import ResultMatcher
 from opcheck.report import Report
 from opcheck.results import messages, rules
 from opcheck.results.identity import fault_of, operator_of, part_of
@@ -33,7 +33,7 @@ def compared(old: Report, new: Report, *, partial: bool = False) -> Report:
 
 def _compared_run(old: Run | None, new: Run, *, partial: bool) -> Run:
     old = old or Run(model=new.model, runtime=new.runtime)
-    matcher = Matcher.between(old, new)
+    matcher = ResultMatcher.between(old, new)
     old_fails, new_fails = _having(old, "fail"), _having(new, "fail")
     old_bypasses, new_bypasses = _having(old, "bypass"), _having(new, "bypass")
 

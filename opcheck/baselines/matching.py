@@ -23,14 +23,14 @@ _MOVED: tuple[_Likeness, ...] = (
 
 
 @dataclass(frozen=True)
-class Matcher:
+class ResultMatcher:
     """A place that passes in the other run has not moved, so it is never paired loosely."""
 
     old_passes: frozenset[tuple[str | None, Place]] = frozenset()
     new_passes: frozenset[tuple[str | None, Place]] = frozenset()
 
     @classmethod
-    def between(cls, old: Run, new: Run) -> "Matcher":
+    def between(cls, old: Run, new: Run) -> "ResultMatcher":
         # Another torch numbers its samples differently, so a pass there proves nothing.
         if new.sweep and old.versions.get("torch") != new.versions.get("torch"):
             return cls()

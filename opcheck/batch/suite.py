@@ -32,7 +32,7 @@ class Defaults(OptionTable, frozen=True, kw_only=True):
     runtimes: tuple[str, ...] = ()
 
 
-class Model(Defaults, frozen=True, kw_only=True):
+class ModelEntry(Defaults, frozen=True, kw_only=True):
     """One entry of ``[[models]]``."""
 
     target: _Text
@@ -44,7 +44,7 @@ class Suite(Table, frozen=True, kw_only=True):
     """A suite file."""
 
     defaults: Defaults = Defaults()
-    models: tuple[Model, ...] = ()
+    models: tuple[ModelEntry, ...] = ()
 
 
 def read_jobs(path: Path, base: Options, each_runtime: EachRuntime) -> list[Job]:

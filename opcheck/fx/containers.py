@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcheck.exporter.private import pytree
+from opcheck.exporter.private import forget_container, pytree
 
 _KEPT_WHOLE = (type, types.ModuleType, enum.Enum, torch.Tensor, torch.ScriptObject)
 
@@ -95,7 +95,7 @@ def registered(value: Any) -> Iterator[list[type]]:
         yield new
     finally:
         for kind in new:
-            pytree._deregister_pytree_node(kind)
+            forget_container(kind)
 
 
 def qualified_name(kind: type) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opcheck.exporter.private import TorchDispatchMode
+from opcheck.exporter.private import TorchDispatchMode, schema_of
 from opcheck.fx import control_flow, tensors
 from opcheck.fx.call import Call
 
@@ -44,7 +44,7 @@ def plainly(call: Call) -> Any:
 
 def written_by(call: Call) -> list[torch.Tensor]:
     """The arguments that the op changes in place."""
-    schema = call.target._schema
+    schema = schema_of(call.target)
     if not schema.is_mutable:
         return []
     named = call.named()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcheck.exporter.private import writes_to
 from opcheck.fx import tensors
 
 StateMarks = dict[str, tuple[str, Any]]
@@ -40,7 +41,7 @@ def _mark_of(tensor: torch.Tensor) -> object:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if is_plain and tensor.numel() <= _LARGEST_READ and not (tensor.is_meta or tensor.is_quantized):
         return hash(tensors.to_array(tensor).tobytes())
-    return id(tensor), is_plain and tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return id(tensor), is_plain and tensor.data_ptr(), tensor.is_inference() or writes_to(tensor)
 
 
 def _mark(name: str, value: Any, marks: StateMarks, depth: int) -> None:

@@ -10,19 +10,13 @@ from typing import Any
 
 import torch
 
-from opcheck.exporter.private import pytree
+from opcheck.exporter.private import SLOW_IMPORTS, pytree
 from opcheck.isolation.forking import Fork, can_fork
 from opcheck.isolation.helper import Helper
 from opcheck.isolation.link import Died, Link
 from opcheck.support.progress import OnProgress
 
-# Seconds of imports, which each child would otherwise pay again.
-_SLOW_IMPORTS = (
-    "torch._dynamo",
-    "torch.export._trace",
-    "onnxscript.function_libs.torch_lib.ops",
-    "onnxscript.optimizer",
-)
+_SLOW_IMPORTS = (*SLOW_IMPORTS, "onnxscript.function_libs.torch_lib.ops", "onnxscript.optimizer")
 
 exporting = threading.RLock()
 """Held while torch exports in this process. It patches much, and a child must not inherit that."""

@@ -81,7 +81,7 @@ def frozen(value: Any) -> bytes:
     """The value, with the modes and the generators that it is to run under."""
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        _Pickler(content := io.BytesIO()).dump((value, Modes.current(), generators))
+        _TorchPickler(content := io.BytesIO()).dump((value, Modes.current(), generators))
     except Exception as error:
         raise NotPortable(root_cause(error)) from error
     return content.getvalue()
@@ -100,7 +100,7 @@ def call_thawed(content: bytes, function: Callable[[Any], Any]) -> Any:
         return function(value)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TorchPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, HigherOrderOperator):
             return _op_named, (f"higher_order.{value.name()}",)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opcheck.exporter.private import pytree
+from opcheck.exporter.private import pytree, schema_of
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Evaluate, eager
@@ -93,7 +93,7 @@ class Disturbance:
         if not (written := written_by(call)):
             return self._computed(call, call.family)
         # Its arguments are replaced by nudged copies, so the results have to be written back.
-        returned = call.target._schema.returns
+        returned = schema_of(call.target).returns
         family = call.family.removesuffix("_")
         if not op_traits.rounds(family) or len(written) != len(returned):
             return plainly(call)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opcheck.exporter.private import jit_trace
 from opcheck.fx import source, tensors
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import Conditions, ModuleRunner
@@ -130,6 +131,5 @@ def _traced_escapes(
     with warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("always", torch.jit.TracerWarning)
         warnings.showwarning = lambda *_, **__: warned.add(source.running_location(sys._getframe()))
-        # torch 2.16 keeps the tracer for its exporter, but under no public name.
-        torch.jit._trace.trace(run, tuple(tensors.tensors_in(list(inputs))), check_trace=False)
+        jit_trace(run, tuple(tensors.tensors_in(list(inputs))))
     return warned, watching.escapes, watching.thresholds

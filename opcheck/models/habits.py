@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opcheck.exporter.private import base_of
 from opcheck.fx import tensors
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import OnnxFile
@@ -106,7 +107,7 @@ class _Watching(TorchFunctionMode):
 
 
 def _is_view(part: Tensor, given: Tensor) -> bool:
-    return part is given or (part._base is given and part.ndim == given.ndim)
+    return part is given or (base_of(part) is given and part.ndim == given.ndim)
 
 
 def _integers(values: Any) -> set[int]:

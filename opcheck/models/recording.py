@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from opcheck.exporter.private import TorchDispatchMode, pytree
+from opcheck.exporter.private import TorchDispatchMode, pytree, storage_id_of
 from opcheck.fx import control_flow, source, tensors
 from opcheck.fx.call import Call
 from opcheck.models.trace import Entry, Trace
@@ -222,7 +222,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(storage_id_of(tensor))
 
 
 def _layout(tensor: Tensor) -> tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]:

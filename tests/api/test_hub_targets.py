@@ -134,7 +134,10 @@ def test_a_model_with_an_encoder_is_mended_into_a_folder():
 
 def test_sound_comes_from_the_feature_extractor_and_may_have_any_length():
     convolutions = {"conv_dim": (8, 8), "conv_stride": (20, 8), "conv_kernel": (20, 8)}
-    saved("voice", "Wav2Vec2ForCTC", **SMALL, **convolutions)
+    model = saved("voice", "Wav2Vec2ForCTC", **SMALL, **convolutions)
+    # As in published checkpoints, which lack this weight that only training reads.
+    del model.wav2vec2.masked_spec_embed
+    model.save_pretrained("voice")
     transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained("voice")
     [part] = targets.load("hf:voice").parts()
 
@@ -163,7 +166,7 @@ def test_weights_that_would_be_random_are_refused():
     config = Path("bert/config.json")
     config.write_text(config.read_text().replace("BertModel", "BertForTokenClassification"))
 
-    with pytest.raises(opcheck.InputError, match=r"lacks 2 weights .* classifier\.bias"):
+    with pytest.raises(opcheck.InputError, match=r"lacks weights .* classifier\.bias"):
         opcheck.check("hf:bert")
 
 

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from opcheck.batch.sweep.extra_samples import EXTRA_ARGUMENTS
-from opcheck.exporter.private import TorchDispatchMode, pytree
+from opcheck.exporter.private import (
+    TorchDispatchMode,
+    operator_samples,
+    pytree,
+    schema_of,
+    short_name_of,
+)
 from opcheck.fx import tensors
 from opcheck.isolation.quiet import quiet
 from opcheck.support.errors import InputError
@@ -37,9 +43,8 @@ class Sample:
 def operators() -> dict[str, Any]:
     """OpInfos by name, such as ``nn.functional.gelu`` and ``div.trunc_rounding``."""
     try:
-        # Importing it seeds the generators.
         with quiet(), torch.random.fork_rng([]):
-            from torch.testing._internal.common_methods_invocations import op_db
+            op_db = operator_samples()
     except ModuleNotFoundError as error:
         raise InputError(
             f"PyTorch's operator samples need {error.name}. Install opcheck's sweep extra, or run:"
@@ -118,13 +123,13 @@ def _related(info: Any, sample: Sample, translated: Collection[str]) -> Iterator
 
     names = {info.aten_name, info.name.rpartition(".")[2], *(a.name for a in info.aliases)}
     for op in _overloads(frozenset(filter(None, names)), frozenset(translated)):
-        kinds = [str(argument.type) for argument in op._schema.arguments]
+        kinds = [str(argument.type) for argument in schema_of(op).arguments]
         fitted = tuple(map(_as_scalar_if, kinds, args)) + args[len(kinds) :]
         # Eager PyTorch converts between numbers and tensors where a graph cannot.
         if all(map(_is_of_kind, kinds, fitted)):
             yield str(op), op, fitted, kwargs
 
-    with contextlib.suppress(Exception), _Recorder(translated) as recorder:
+    with contextlib.suppress(Exception), _CallRecorder(translated) as recorder:
         sample.run()
     yield from recorder.calls
 
@@ -150,7 +155,7 @@ def _sampled_names() -> set[str]:
     return {name for info in operators().values() for name in (info.name, info.aten_name)}
 
 
-class _Recorder(TorchDispatchMode):
+class _CallRecorder(TorchDispatchMode):
     """The calls that PyTorch makes to translated ops that have no samples of their own."""
 
     def __init__(self, translated: Collection[str]) -> None:
@@ -159,11 +164,11 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        unsampled = str(func) in self._translated and func._opname not in _sampled_names()
+        unsampled = str(func) in self._translated and short_name_of(func) not in _sampled_names()
         if (
             unsampled
             and not func.is_view
-            and func._opname not in ("_to_copy", "_local_scalar_dense")
+            and short_name_of(func) not in ("_to_copy", "_local_scalar_dense")
         ):
             copies = pytree.tree_map_only(torch.Tensor, torch.clone, (tuple(args), kwargs or {}))
             self.calls.append((str(func), func, *copies))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from msgspec.structs import replace
 
-from opcheck.checks.blocked.rescue import Part, Rescue
+from opcheck.checks.blocked.rescue import CapturedModule, Rescue
 from opcheck.checks.nodes.program import check_program
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.pipeline import Checked
@@ -19,7 +19,9 @@ from opcheck.results import messages, rules
 from opcheck.results.records import GraphNode
 
 
-def check_part(part: Part, runner: NodeRunner, record: RunRecord, checked: Checked) -> None:
+def check_part(
+    part: CapturedModule, runner: NodeRunner, record: RunRecord, checked: Checked
+) -> None:
     program, prefix = Program(part.program), f"{part.call.name}:" if part.call.name else ""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         verdicts = check_program(program, part.call.inputs, runner, record)

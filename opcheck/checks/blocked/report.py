@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from opcheck.checks.blocked import inputs
 from opcheck.checks.blocked.parts import check_part, note_what_was_missed
-from opcheck.checks.blocked.rescue import Part, Rescue
+from opcheck.checks.blocked.rescue import CapturedModule, Rescue
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
@@ -55,7 +55,7 @@ def check_blocked(
     lowering = (FxLowering if is_fx else OnnxLowering)(subject.exporter)
     runner = NodeRunner(lowering, worker, record.options)
 
-    def check(part: Part) -> None:
+    def check(part: CapturedModule) -> None:
         with record.guard(f"checking the nodes of {part.call.name or 'the model'}"):
             check_part(part, runner, record, checked)
 
@@ -110,7 +110,7 @@ def _eager_run(subject: Subject) -> EagerRun | None:
 
 
 def _look(
-    subject: Subject, record: RunRecord, on_part: Callable[[Part], None] | None
+    subject: Subject, record: RunRecord, on_part: Callable[[CapturedModule], None] | None
 ) -> Iterator[Blocker]:
     found: list[Blocker] = []
     declared = _look_at_inputs(subject, record, found) if subject.is_module else {}

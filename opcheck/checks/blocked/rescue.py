@@ -22,7 +22,7 @@ Decompose = Callable[[torch.export.ExportedProgram], torch.export.ExportedProgra
 
 
 @dataclass(frozen=True)
-class Part:
+class CapturedModule:
     """A decomposed graph of one module, which takes the call's inputs."""
 
     call: ModuleCall
@@ -45,11 +45,13 @@ class Rescue:
     """The calls whose own code is in no part."""
     missed_lines: set[Location] = field(default_factory=set)
 
-    def parts(self, dynamic: Collection[InputAxis]) -> Iterator[Part]:
+    def parts(self, dynamic: Collection[InputAxis]) -> Iterator[CapturedModule]:
         """One at a time, so that each can be checked and freed."""
         return self._parts_of(self.run.root, dynamic)
 
-    def _parts_of(self, call: ModuleCall, dynamic: Collection[InputAxis] = ()) -> Iterator[Part]:
+    def _parts_of(
+        self, call: ModuleCall, dynamic: Collection[InputAxis] = ()
+    ) -> Iterator[CapturedModule]:
         if call.repeats or not call.ops:
             return
         left_out = LeftOut()
@@ -64,7 +66,7 @@ class Rescue:
             tidy(program, call.name)
             self.missed_lines |= left_out.lines
             remaining = list(self._mark_reached(call, layers, left_out))
-            yield Part(call, program)
+            yield CapturedModule(call, program)
         for child in remaining:
             yield from self._parts_of(child)
 

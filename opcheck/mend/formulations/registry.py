@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from opcheck.exporter.private import OpOverload, pytree
+from opcheck.exporter.private import OpOverload, pytree, schema_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -61,7 +61,7 @@ def formulations_for(op: Any) -> Sequence[Formulation]:
 
 def _bound(entry: _Entry, op: Any) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
-        rest = op._schema.arguments[len(args) :]
+        rest = schema_of(op).arguments[len(args) :]
         values = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
         if any(map(_is_complex, pytree.tree_leaves(values))) != entry.on_complex:
             raise NotImplementedError(f"serves {'complex' if entry.on_complex else 'real'} numbers")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from opcheck.exporter.private import schema_of
 from opcheck.fx import tensors
 from opcheck.mend.means.proposal import Fault, Proposal, by_name
 
@@ -16,7 +17,7 @@ _PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding")
 
 
 def _explicit_dims(op: Any, named: Named) -> Named:
-    takes_list = any(a.name == "dim" and "List" in str(a.type) for a in op._schema.arguments)
+    takes_list = any(a.name == "dim" and "List" in str(a.type) for a in schema_of(op).arguments)
     source = next(iter(tensors.tensors_in(named)), None)
     if source is None or source.ndim == 0:
         return {}
@@ -30,7 +31,7 @@ def _explicit_dims(op: Any, named: Named) -> Named:
 
 def _one_number_for_each_axis(op: Any, named: Named) -> Named:
     changes = {}
-    for argument in op._schema.arguments:
+    for argument in schema_of(op).arguments:
         weight = named.get("weight")
         count = weight.ndim - 2 if torch.is_tensor(weight) else argument.N
         given = named.get(argument.name)
@@ -43,7 +44,7 @@ def _one_number_for_each_axis(op: Any, named: Named) -> Named:
 
 def _without_hints(op: Any, named: Named) -> Named:
     hints = (*_HINTS, "output_size") if "repeat_interleave" in op.name() else _HINTS
-    optional = {a.name for a in op._schema.arguments if a.has_default_value()}
+    optional = {a.name for a in schema_of(op).arguments if a.has_default_value()}
     return {name: _LEFT_OUT for name in hints if name in named and name in optional}
 
 

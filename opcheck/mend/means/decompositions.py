@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch._library import custom_ops
-
+from opcheck.exporter.private import decomposition_of, is_composite, python_code_of
 from opcheck.mend.means.proposal import Fault, Proposal
 
 
@@ -12,9 +10,9 @@ def propose(fault: Fault) -> Iterator[Proposal]:
     if not fault.is_op:
         return
     op = fault.call.target
-    if decomposition := torch._decomp.decomposition_table.get(op):
+    if decomposition := decomposition_of(op):
         yield Proposal("replaced with PyTorch's decomposition", decomposition)
-    if op._can_decompose():
+    if is_composite(op):
         yield Proposal("replaced with the ops that PyTorch defines it by", op, decomposes=True)
-    if definition := custom_ops._maybe_get_opdef(op):
-        yield Proposal("replaced with the ops of its own Python code", definition._init_fn)
+    if code := python_code_of(op):
+        yield Proposal("replaced with the ops of its own Python code", code)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.exporter.private import OpOverload, PythonReferenceAnalysis, sympy_interp
+from opcheck.exporter.private import OpOverload, PythonReferenceAnalysis, schema_of, sympy_interp
 from opcheck.fx import tensors
 from opcheck.fx.call import Call, Slot
 from opcheck.inputs.crash_guard import survivors
@@ -49,7 +49,7 @@ class Fault:
 
 def by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given, by their names in the op's schema."""
-    names = (argument.name for argument in op._schema.arguments)
+    names = (argument.name for argument in schema_of(op).arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opcheck.exporter.private import schema_of
 from opcheck.fx import tensors
 from opcheck.mend.means.proposal import Fault, Proposal, by_name
 
@@ -19,7 +20,7 @@ def propose(fault: Fault) -> Iterator[Proposal]:
     op = call.target
     example = by_name(op, *call.bind([tensors.cast(v, _IN_DOUBLE) for v in fault.example]))
     written = by_name(op, call.args, call.kwargs)
-    for argument in op._schema.arguments:
+    for argument in schema_of(op).arguments:
         name, default = argument.name, argument.default_value
         is_number = type(written.get(name)) in (int, float) and "dim" not in name
         if is_number and argument.has_default_value() and written[name] != default:

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from opcheck.exporter import kept_calls
+from opcheck.exporter.private import dynamo
 from opcheck.fx.call import fits
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
@@ -34,7 +35,7 @@ _QUESTIONS = (
     (torch.onnx, "is_in_onnx_export"),
     (torch.compiler, "is_exporting"),
     (torch.compiler, "is_compiling"),
-    (torch._dynamo, "is_compiling"),
+    (dynamo(), "is_compiling"),
 )
 _DENIALS = {
     1: "captured with torch.onnx.is_in_onnx_export() false, as in a normal run",

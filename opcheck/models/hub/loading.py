@@ -3,12 +3,13 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from opcheck.fx import tensors
 from opcheck.models.hub.pretrained import Pretrained
 from opcheck.support.errors import InputError, root_cause
 
@@ -32,26 +33,22 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
     source: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
     try:
         kind = _class_of(name, config, trust_remote_code)
-        with _bars_on_a_terminal_alone():
+        with _without_chatter():
             model, loaded = kind.from_pretrained(
                 name, dtype=torch.float32, output_loading_info=True, **source
             )
         # With gradients, torch lays attention out in a way that its exporter may trip over.
         model.requires_grad_(False)
-        if missing := sorted(loaded["missing_keys"]):
-            raise InputError(
-                f"hf:{name} lacks {len(missing)} weights of a {type(model).__name__}, such as"
-                f" {missing[0]}, and they would be random. Load it in a function of your own."
-            )
         pretrained = Pretrained(Path(name).resolve().name, model.eval(), _configuration(model))
         # Then a plain call gives tensors alone.
         model.config.use_cache = model.config.get_text_config(decoder=True).use_cache = False
-        if pretrained.takes("input_ids"):
+        if pretrained.takes("input_ids") or pretrained.has_decoder:
             pretrained.tokenizer = _tokenizer(name, source)
         if medium := pretrained.medium:
             with contextlib.suppress(OSError):  # A folder may hold the weights alone.
                 auto = getattr(transformers, _PREPROCESSORS[medium])
                 pretrained.processor = auto.from_pretrained(name, **source)
+        _require_weights(pretrained, loaded["missing_keys"])
     except InputError:
         raise
     except Exception as error:
@@ -60,10 +57,13 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
 
 
 @contextlib.contextmanager
-def _bars_on_a_terminal_alone() -> Iterator[None]:
+def _without_chatter() -> Iterator[None]:
+    """Its table of missing weights would alarm users about those that nothing reads."""
     from transformers.utils import logging
 
     with contextlib.ExitStack() as stack:
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
         if logging.is_progress_bar_enabled() and not (sys.stderr and sys.stderr.isatty()):
             logging.disable_progress_bar()
             stack.callback(logging.enable_progress_bar)
@@ -125,6 +125,23 @@ def _class_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Any
             " Read that code, then pass --trust-remote-code."
         )
     return getattr(transformers, next(iter(autos), "AutoModel"))
+
+
+def _require_weights(pretrained: Pretrained, missing: Collection[str]) -> None:
+    """What a checkpoint lacks is random. That is harmless only if no output depends on it."""
+    model = pretrained.model
+    if not (weights := {name: each for name, each in model.named_parameters() if name in missing}):
+        return
+    with torch.enable_grad():
+        for weight in weights.values():
+            weight.requires_grad_()
+        outputs = tensors.tensors_in(model(**pretrained.example()))
+    model.requires_grad_(False)
+    if any(output.requires_grad for output in outputs):
+        raise InputError(
+            f"hf:{pretrained.name} lacks weights of a {type(model).__name__}, such as"
+            f" {min(weights)}, and they would be random. Load it in a function of your own."
+        )
 
 
 def _configuration(model: Any) -> dict[str, str]:

@@ -161,6 +161,9 @@ class Pretrained:
         """With the decoder's first tokens, and in the order of the model's parameters."""
         if self.has_decoder:
             tokens = self._drawn(len(next(iter(found.values()))), decoded)
+            for row, text in zip(tokens, samples.TEXTS if self.tokenizer else (), strict=False):
+                words = self.tokenizer(text, add_special_tokens=False)["input_ids"][: decoded - 1]
+                row[1 : len(words) + 1] = torch.tensor(words)
             settings = getattr(self.model, "generation_config", None), self.model.config
             starts = (getattr(each, "decoder_start_token_id", None) for each in settings)
             tokens[:, 0] = next((start for start in starts if isinstance(start, int)), 0)

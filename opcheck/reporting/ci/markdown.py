@@ -18,7 +18,7 @@ def encode(runs: Sequence[Run]) -> bytes:
         count = headlines.regression_count(runs)
         title += f", {summary.counted(count, 'regression')}"
     lines = [f"## opcheck: {title}", "", *_table(runs)]
-    notable = sorted(filter(_has_news, runs), key=lambda run: run.status != 1)
+    notable = sorted(filter(_needs_details, runs), key=lambda run: run.status != 1)
     for run in notable:
         text = terminal.plain_summary([run])
         room = _MOST_DETAIL_CHARACTERS // len(notable)
@@ -54,7 +54,7 @@ def _status(run: Run) -> str:
     return "no worse, still wrong" if summary.has_errors(run) else "ok"
 
 
-def _has_news(run: Run) -> bool:
+def _needs_details(run: Run) -> bool:
     if run.status or run.stale_entries or run.mending or run.precision or summary.notes(run):
         return True
     if run.baseline:

@@ -10,7 +10,7 @@ from opcheck.results.statuses import gravest_status
 
 
 @dataclass(frozen=True)
-class Answer:
+class FirstScreen:
     """The head of the page."""
 
     mark: str
@@ -24,7 +24,7 @@ class Answer:
     """Those whose nodes are missing from the counts."""
 
 
-def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> Answer:
+def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> FirstScreen:
     status = gravest_status(run.status for run in runs)
     counting = [card for card in cards if card.counts]
     worse = {id(group.shown) for run in runs if run.baseline for group in summary.regressions(run)}
@@ -36,7 +36,7 @@ def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> Answer:
         mark = "warning" if lead or any(map(summary.has_errors, runs)) else "pass"
     unchecked = [run for run in runs if run.unfinished or not run.node_counts.total()]
     words = headlines.headline(runs), headlines.subject(runs)
-    return Answer(mark, *words, lead, regressions, headlines.node_counts(runs), unchecked)
+    return FirstScreen(mark, *words, lead, regressions, headlines.node_counts(runs), unchecked)
 
 
 def gravest_first(runs: Sequence[Run]) -> list[Run]:
