@@ -39,6 +39,7 @@ from opcheck.models.module_runs import Rejected
 from opcheck.models.route import ExportFailure, Route
 from opcheck.models.subject import Subject
 from opcheck.onnx_graph.file import name_of
+from opcheck.onnx_graph.formats import EXTERNAL_DATA
 from opcheck.results import messages, rules
 from opcheck.results.records import Finding
 from opcheck.runtimes.registry import OPENVINO_FX
@@ -231,6 +232,12 @@ class _Pipeline:
         model.failures += pitfalls.missed_opset(route)
         if isinstance(shipped := route.shipped(), OnnxCandidate):
             model.failures += self._crossed_names(shipped.model.graph, reference)
+            # With no file of the user's, the one that was checked has its weights outside anyway.
+            is_inside = not route.exporter.settings.get("external_data", True)
+            own = (
+                each for each in shipped.readable[1] if not (is_inside and each == EXTERNAL_DATA)
+            )
+            model.failures += map(pitfalls.unreadable, own)
 
     def _crossed_names(self, graph: ir.Graph, reference: ModuleReference) -> Iterator[Failure]:
         """Only names that the user gave can be crossed."""

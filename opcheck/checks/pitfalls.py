@@ -17,6 +17,7 @@ from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import ModuleRunner, Rejected
 from opcheck.models.remembering import lines_that_change
 from opcheck.models.route import Route
+from opcheck.onnx_graph.formats import Obstacle
 from opcheck.results import rules
 from opcheck.results.base import Location
 
@@ -107,3 +108,10 @@ def _failure(
     locations = tuple(dict.fromkeys(filter(None, places)))[:_MOST_NAMES]
     fields = {"stage": "capture", "party": "model", "suspect_locations": locations, **fields}
     return Failure(difference.finding(probe="example", advice=rule.help, **fields), difference)
+
+
+def unreadable(obstacle: Obstacle) -> Failure:
+    difference = Differs(rules.UNREADABLE, *obstacle)
+    advice = "Run opcheck fix with this runtime. All else was checked in a format that it reads."
+    finding = difference.finding(stage="runtime", probe="example", party="runtime", advice=advice)
+    return Failure(finding, difference)

@@ -15,16 +15,13 @@ from opcheck.runtimes.registry import OPENVINO_FX
 
 def with_fix_command(report: Report, arguments: Sequence[str], flags: CheckFlags) -> Report:
     """``arguments`` name the model and its inputs. The flags are repeated as they were given."""
-
-    def command(run: Run) -> str:
-        own = dataclasses.replace(flags, runtime=flags.runtime and [run.runtime])
-        options = [o for o in flags.runtime_option or () if _is_for(o, run.runtime)]
-        words = _as_words(dataclasses.replace(own, runtime_option=options))
-        return shlex.join(["opcheck", "fix", *arguments, "-o", "fixed.onnx", *words])
-
-    runs = (
-        replace(run, fix_command=command(run)) if _may_help(run) else run for run in report.runs
-    )
+    runtimes = [name for name in flags.runtime or () if name != OPENVINO_FX]
+    options = [
+        each for each in flags.runtime_option or () if not each.startswith(f"{OPENVINO_FX}:")
+    ]
+    words = _as_words(dataclasses.replace(flags, runtime=runtimes, runtime_option=options))
+    command = shlex.join(["opcheck", "fix", *arguments, "-o", "fixed.onnx", *words])
+    runs = (replace(run, fix_command=command) if _may_help(run) else run for run in report.runs)
     return Report(tuple(runs), report.attachments)
 
 
@@ -40,10 +37,6 @@ def _needs_an_edit(finding: Finding) -> bool:
     """Of the model's own code, which ``fix`` never changes."""
     stops_capture = finding.rule_id == rules.EXPORT_FAILED.id and finding.stage == "capture"
     return stops_capture or finding.rule_id in (rules.TRAINING_MODE.id, rules.STATE_FORGOTTEN.id)
-
-
-def _is_for(option: str, runtime: str) -> bool:
-    return option.partition("=")[0].rpartition(":")[0] in ("", runtime)
 
 
 def _as_words(flags: CheckFlags) -> Iterator[str]:

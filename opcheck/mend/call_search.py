@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 
 from opcheck.checks.nodes.runner import NodeRunner
+from opcheck.config.options import Options
 from opcheck.exporter import compat, fragments, tracing
 from opcheck.exporter.lowering import Lowered
 from opcheck.exporter.steps import Exporter
@@ -18,7 +19,7 @@ from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.isolation.forking import isolated
 from opcheck.judge.node import NodeCase, judge_node
-from opcheck.judge.outcome import Differs
+from opcheck.judge.outcome import Differs, Outcome
 from opcheck.mend import refutation, snippets
 from opcheck.mend.means import TIERS
 from opcheck.mend.means.proposal import Fault, Proposal
@@ -27,6 +28,7 @@ from opcheck.mend.refutation import FailingNode
 from opcheck.mend.tools import OutOfTime, Tools
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.runtimes.worker.client import Worker
 from opcheck.support import debug
 from opcheck.support.errors import root_cause
 
@@ -52,7 +54,20 @@ class CallRunners:
         exporter = PlannedExporter(self.plain, Plan(cures=dict(enumerate(cures))))  # type: ignore[arg-type]
         probes = ("example", "materialized", "shapes", *["edge"] * edge)
         options = replace(self.tools.options, probes=probes)
-        return NodeRunner(OnnxLowering(exporter), self.tools.worker, options)
+        return _OnEach(OnnxLowering(exporter), self.tools.workers, options)
+
+
+class _OnEach(NodeRunner):
+    """A cure has to be right on every runtime."""
+
+    def __init__(self, lowering: OnnxLowering, workers: Sequence[Worker], options: Options) -> None:
+        super().__init__(lowering, workers[0], options)
+        self._others = [NodeRunner(lowering, worker, options) for worker in workers[1:]]
+
+    def attempt(self, case: NodeCase) -> Outcome:
+        own = super().attempt(case)
+        outcomes = itertools.chain([own], (other.attempt(case) for other in self._others))
+        return next((each for each in outcomes if isinstance(each, Differs)), own)
 
 
 @dataclass(eq=False)

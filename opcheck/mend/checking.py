@@ -27,7 +27,7 @@ from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.node_search import is_worth_mending
 from opcheck.mend.plan import entered
 from opcheck.mend.tools import Tools
-from opcheck.mend.trial import Export, Trial, failures_in
+from opcheck.mend.trial import Export, Trial, failures_in, worst
 from opcheck.models.candidates import Host
 from opcheck.models.dynamo import DynamoRoute
 from opcheck.models.model import TIMES_NODE_TIMEOUT
@@ -57,6 +57,10 @@ class ExportCheck:
         self.records: dict[Trial, RunRecord] = {}
 
     def __call__(self, build: Build) -> Trial:
+        return worst([self._on(tools, build) for tools in self._tools.each])
+
+    def _on(self, tools: Tools, build: Build) -> Trial:
+        self._tools = tools
         self.contexts.close()
         self.contexts.enter_context(entered(build.contexts))
         trial = (self._compared if build.file or build.is_traced else self._exported)(build)
@@ -66,7 +70,9 @@ class ExportCheck:
         for edit in build.edits:
             edit(model)
         users = replace(build, subject=self._subject, inputs=tuple(self._tools.options.inputs))
-        return self(replace(users, file=self._tools.save(model), changes=trial.changes, edits=()))
+        return self._on(
+            tools, replace(users, file=self._tools.save(model), changes=trial.changes, edits=())
+        )
 
     def new_record(self, inputs: Sequence[Any]) -> RunRecord:
         options = replace(self._tools.options, inputs=tuple(inputs))

@@ -12,6 +12,7 @@ from opcheck.isolation.link import Link
 from opcheck.mend import advice
 from opcheck.mend.build import Build
 from opcheck.mend.checking import ExportCheck, plain_modes
+from opcheck.mend.files import as_a_shipped_file
 from opcheck.mend.loop import Loop, place_of
 from opcheck.mend.remedies import REMEDIES, switches
 from opcheck.report import Report
@@ -33,7 +34,7 @@ def mend_export(build: Build, check: ExportCheck, link: Link) -> Outcome:
 
     start = time.monotonic()
     with plain_modes():
-        loop = Loop(first := check(build), REMEDIES, check, send_draft)
+        loop = Loop(first := check(build), (*REMEDIES, as_a_shipped_file), check, send_draft)
         if first.failures and not first.report.runs[0].input_error:
             send_draft(loop)
             seconds = first.tools.options.fix_timeout + 2 * (time.monotonic() - start)

@@ -1,5 +1,6 @@
 """What the remedies of one search share."""
 
+import copy
 import itertools
 import shutil
 import time
@@ -39,13 +40,22 @@ class Tools:
         self._file = file or worker.folder / "model.onnx"
         self._folders: list[Path] = []
         self._steps = itertools.count(1)
-        self._end: float | None = None
         self._made: dict[object, Any] = {}
+        self.each = [self]
+        """For every runtime that the file must be right on. They differ in nothing else."""
+
+    def add_runtime(self, options: Options, worker: Worker) -> None:
+        self.each.append(other := copy.copy(self))
+        other.options, other.worker = options, worker
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [each.worker for each in self.each]
 
     def step(self, activity: str) -> None:
         """Call it between slow steps. The first starts the clock, so a slow export is free."""
-        self._end = self._end or time.monotonic() + self.options.fix_timeout
-        if time.monotonic() >= self._end:
+        end = self.once(OutOfTime, lambda: time.monotonic() + self.options.fix_timeout)
+        if time.monotonic() >= end:
             raise OutOfTime
         self.progress(activity, next(self._steps), None)
 

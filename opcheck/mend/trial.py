@@ -81,6 +81,16 @@ Remedy = Callable[[Failure, Trial], Iterable[Build | Refusal]]
 """Yields builds that may be rid of the failure, best first. Nothing, if it does not apply."""
 
 
+def worst(trials: Iterable[Trial]) -> Trial:
+    """Of one build on several runtimes. Nodes come first, while the build can still be exported."""
+
+    def rank(trial: Trial) -> tuple[bool, ...]:
+        levels = {each.finding.level for each in trial.failures if each.op}
+        return trial.is_right, "error" not in levels, not levels, not trial.failures
+
+    return min(trials, key=rank)
+
+
 def failures_in(report: Report) -> Iterator[Failure]:
     """Of a check that leaves only its report. They cannot be replayed."""
     for result in sorted(report.results, key=lambda r: (r.level != "error", r.scope == "model")):

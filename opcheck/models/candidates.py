@@ -20,6 +20,7 @@ from opcheck.fx.program import Program
 from opcheck.fx.trace import without_assertions
 from opcheck.judge.outcome import Differs
 from opcheck.models.model import Model, as_difference
+from opcheck.onnx_graph import formats
 from opcheck.results import rules
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
@@ -115,7 +116,17 @@ class OnnxCandidate:
                 return outputs
         feeds = feeds_for(self.model, self.host.program.onnx_inputs(inputs)) | dict(self.given)
         how = {"optimization": self.optimization, "runtime": self.runtime}
-        return self.host.run(self.path, feeds, **how)
+        return self.host.run(self.path if self.runtime else self.readable[0], feeds, **how)
+
+    @cached_property
+    def readable(self) -> tuple[Path, list[formats.Obstacle]]:
+        """The file, or else a copy that the runtime reads, and why that is needed."""
+        own = formats.Format.of(self.model)
+        if (
+            data := Path(f"{self.path}.data")
+        ).is_file() and self.host.worker.folder in data.parents:
+            own = replace(own, external_data=bool(data.stat().st_size))
+        return formats.readable_copy(self.path, own, self.host.worker)
 
     @cached_property
     def computed(self) -> dict[Node, str]:

@@ -19,19 +19,23 @@ _MOST_ELEMENTS_BUILT_IN = 256
 _MOST_BYTES_SENT_WHOLE = 4_000_000
 _FEEDABLE = ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
 _LEAST_IR_WITH_PLAIN_INITIALIZERS = 4
+_SLOW_SECONDS = 20.0
 _file_numbers = itertools.count()
 
 
 class PieceRunner:
     """Runs a file, or any of its nodes on given values, in the worker's runtime."""
 
-    def __init__(self, file: OnnxFile, worker: Worker, timeout: float) -> None:
+    def __init__(
+        self, file: OnnxFile, worker: Worker, timeout: float, runtime: str | None = None
+    ) -> None:
+        """``runtime`` takes the place of the worker's own."""
         self.file = file
         self.worker = worker
-        self._timeout = timeout
+        self._timeout, self._runtime = timeout, runtime
 
     def on(self, file: OnnxFile) -> "PieceRunner":
-        return PieceRunner(file, self.worker, self._timeout)
+        return PieceRunner(file, self.worker, self._timeout, self._runtime)
 
     def run_path(
         self, path: Path, feeds: Mapping[str, Array] | None, optimization: Optimization
@@ -64,6 +68,19 @@ class PieceRunner:
                     raise
         return self._run_model(*piece.verbatim(), optimization)
 
+    def run_elsewhere(
+        self, nodes: Sequence[Node], values: Mapping[str, Array], outputs: Sequence[str]
+    ) -> list[Array]:
+        """In plain ONNX Runtime, or in the reference evaluator where that has no kernel."""
+        try:
+            plain = PieceRunner(self.file, self.worker, self._timeout, "onnxruntime")
+            return plain.run(nodes, values, outputs)
+        except RuntimeFailure as failure:
+            if failure.kind != "missing-kernel":
+                raise
+        slow = PieceRunner(self.file, self.worker, min(self._timeout, _SLOW_SECONDS), "reference")
+        return slow._run_model(*self.piece(nodes, values, outputs), "none")
+
     def piece(
         self, nodes: Sequence[Node], values: Mapping[str, Array], outputs: Sequence[str]
     ) -> tuple[ir.Model, dict[str, Array]]:
@@ -80,7 +97,7 @@ class PieceRunner:
     def _run_model(
         self, model: ir.Model, feeds: Mapping[str, Array], optimization: Optimization
     ) -> list[Array]:
-        model = formats.as_piece(model, self.worker)
+        model = model if self._runtime else formats.as_piece(model, self.worker)
         if storage.weight_bytes(model) < _MOST_BYTES_SENT_WHOLE:
             return self._ask(storage.serialized(model), feeds, optimization)
         # The worker would keep hundreds of models that were sent whole.
@@ -97,7 +114,9 @@ class PieceRunner:
         self, model: bytes | str, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:
         dense = feeds and {name: np.require(each, requirements="C") for name, each in feeds.items()}
-        outputs = self.worker.run(model, dense, timeout=self._timeout, optimization=optimization)
+        outputs = self.worker.run(
+            model, dense, timeout=self._timeout, optimization=optimization, runtime=self._runtime
+        )
         return [np.array(output) for output in outputs]
 
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx import defs, helper, version_converter
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedOpsetsPass, ShapeInferencePass
+from onnx_ir.passes import common as passes
 
 from opcheck.onnx_graph import storage
+from opcheck.onnx_graph.file import own_values
 
 _DOMAIN = "opcheck"
 _DEEPEST_DEFINITION = 8
 _LARGEST_ARGUMENT = 64
+
+OlderForm = Callable[[ir.Node], onnx.FunctionProto | None]
 
 
 class NoOlderForm(Exception):
@@ -38,7 +41,7 @@ def expand(model: ir.Model, bodies: Mapping[ir.Node, onnx.FunctionProto]) -> Non
         node.domain, node.op_type = function.domain, function.name = _DOMAIN, str(number)
         model.functions[function.identifier()] = function
     storage.inline_functions(model)
-    NameFixPass()(model)
+    passes.NameFixPass()(model)
 
 
 def schema_of(node: ir.Node, opset: int) -> defs.OpSchema | None:
@@ -71,11 +74,69 @@ def definition(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
 
 
 def infer_types(model: ir.Model) -> None:
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
-def lower_opset(model: ir.Model, opset: int, *, by_definition: bool = True) -> None:
-    """Node by node, since ONNX's converter gives up on a whole file for one op, and drops lines."""
+def folded(model: ir.Model, most_elements: int = 1024) -> ir.Model:
+    """Without the nodes whose result is fixed, and so without most sequences."""
+    from onnxscript import optimizer
+
+    storage.inline_functions(model)
+    for _ in range(2):  # A folded shape lets more be inferred.
+        infer_types(model)
+        optimizer.fold_constants(
+            model,
+            onnx_shape_inference=True,
+            input_size_limit=most_elements,
+            output_size_limit=most_elements,
+        )
+        passes.RemoveUnusedNodesPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.OutputFixPass()(model)
+    passes.NameFixPass()(model)
+    return model
+
+
+def without_float64(model: ir.Model) -> bool:
+    """Only the inputs and outputs keep it. Says whether there was any inside."""
+    wide, narrow, graph = ir.DataType.DOUBLE, ir.DataType.FLOAT, model.graph
+    had_any = False
+
+    def narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.Tensor(tensor.numpy().astype("float32"), name=tensor.name)
+
+    for node in graph.all_nodes():
+        for name, each in list(node.attributes.items()):
+            if name in ("to", "dtype", "stash_type") and each.value == wide:
+                node.attributes[name], had_any = ir.AttrInt64(name, narrow), True
+            elif each.type == ir.AttributeType.TENSOR and each.value.dtype == wide:
+                node.attributes[name], had_any = ir.AttrTensor(name, narrowed(each.value)), True
+    ends = {v for v in (*graph.inputs, *graph.outputs) if v.dtype == wide and not v.const_value}
+    for value in (value for each in model.graphs() for value in own_values(each)):
+        if value.const_value is not None and value.const_value.dtype == wide:
+            value.const_value, had_any = narrowed(value.const_value), True
+        if value.dtype == wide and value not in ends.intersection(graph.inputs):
+            value.type = ir.TensorType(narrow)
+    for value in ends.intersection(graph.inputs):
+        uses, cast = value.uses(), ir.node("Cast", [value], {"to": narrow})
+        graph.insert_before(graph[0], cast)
+        for user, slot in uses:
+            user.replace_input_with(slot, cast.outputs[0])
+    for at, value in enumerate(graph.outputs):
+        if value in ends and value.producer():
+            end = ir.Value(name=value.name, type=ir.TensorType(wide), shape=value.shape)
+            value.name = f"{value.name}_in_float32"
+            graph.append(ir.node("Cast", [value], {"to": wide}, outputs=[end]))
+            graph.outputs[at] = end
+    passes.NameFixPass()(model)
+    return had_any or bool(ends)
+
+
+def lower_opset(model: ir.Model, opset: int, otherwise: OlderForm | None = None) -> None:
+    """Node by node, since ONNX's converter gives up on a whole file for one op, and drops lines.
+
+    With ``otherwise``, an op may become several: those that it gives, or the op's definition.
+    """
     own = model.opset_imports[""]
     storage.inline_functions(model)
     settled: set[ir.Node] = set()
@@ -85,18 +146,19 @@ def lower_opset(model: ir.Model, opset: int, *, by_definition: bool = True) -> N
             break
         settled.update(nodes)
         infer_types(model)
-        older = {node: body for node in changed if (body := _converted(node, own, opset))}
+        found = ((n, _converted(n, own, opset) or (otherwise and otherwise(n))) for n in changed)
+        older = {node: body for node, body in found if body}
         before = set(model.graph.all_nodes())
         expand(model, older)
         settled.update(set(model.graph.all_nodes()) - before)
         defined = {}
         for node in (node for node in changed if node not in older):
-            if not (body := definition(node, own) if by_definition else None):
+            if not (body := definition(node, own) if otherwise else None):
                 raise NoOlderForm(f"{node.op_type} cannot be written like this in opset {opset}")
             defined[node] = body
         expand(model, defined)
     model.opset_imports[""] = opset
-    RemoveUnusedOpsetsPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)
 
 
 def _keep(node: ir.Node, own: int, opset: int) -> bool:

@@ -1,5 +1,6 @@
 """Running a file's nodes one at a time, each on the values that it is given."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -34,6 +35,8 @@ class Stepper:
         self.deferred.update(
             n for n, node in file.producers.items() if node.op_type in _NOT_TENSORS
         )
+        self.ran_on: dict[Node, str] = {}
+        """Where a node ran, if not on the device that was asked for."""
         self._grids: dict[str, narrow.Grid | None] = {}
 
     def runs_alone(self, node: Node) -> bool:
@@ -53,6 +56,7 @@ class Stepper:
             outputs = self._run(node, values, typed=True)
         except RuntimeFailure as failure:
             return Step(self._despite_types(node, values), failure)
+        self.ran_on[node] = self.runner.worker.ran_on
         needs = self.needs(node)
         halves = [name for name, array in outputs.items() if array.dtype == np.float16]
         follows = any(name in beyond for name in needs)
@@ -64,6 +68,13 @@ class Stepper:
         except RuntimeFailure:
             return Step(outputs)
         return Step(outputs, None, {n: a for n, a in wide.items() if follows or overflows(a)})
+
+    def past_rejection(self, node: Node, values: Mapping[str, Array], step: Step) -> Step:
+        """With another runtime's values, so that the nodes behind a refused one are tried too."""
+        with contextlib.suppress(RuntimeFailure):
+            arrays = self.runner.run_elsewhere(self.piece(node), values, node.outputs)
+            return Step(dict(zip(node.outputs, arrays, strict=True)), step.rejection)
+        return step
 
     def grid(self, name: str, array: Array) -> narrow.Grid | None:
         """For integers that pass from one quantized operator to the next."""

@@ -50,7 +50,7 @@ class OpenCv:
             versions={"opencv": cv2.__version__},
             reproduction_code={"none": code, "default": code},
             plain_code={"none": _PLAIN, "default": _PLAIN},
-            needs_output_types=True,
+            needs_finished_graphs=True,
         )
 
     def load(self, model: bytes | str, optimization: Optimization) -> Session:

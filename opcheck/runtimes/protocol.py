@@ -44,8 +44,8 @@ class Description:
     """What the user should know about this installation."""
     plain_code: Mapping[Optimization, str] = field(default_factory=dict)
     """For a ``repro.py``, without torch: defines ``infer(path, feeds)``, from and to arrays."""
-    needs_output_types: bool = False
-    """Whether it goes by the types that a model declares. Pieces then get inferred ones."""
+    needs_finished_graphs: bool = False
+    """Whether single nodes need what a whole export has: declared types, and folded constants."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The side of ``fix`` that works apart from the user's process."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError, root_cause
 
 
-def mend(target: Target, options: Options, file: Path, link: Link) -> Outcome:
+def mend(
+    target: Target, options: Options, file: Path, link: Link, also: Sequence[Options] = ()
+) -> Outcome:
     """Writes only under the file's folder."""
     compat.leave_export()
     subject = subject_of(target)
@@ -37,6 +40,10 @@ def mend(target: Target, options: Options, file: Path, link: Link) -> Outcome:
 
         worker = stack.enter_context(Worker(options.runtime, options.runtime_settings))
         tools = Tools(options, worker, file, link)
+        for other in also:
+            tools.add_runtime(
+                other, stack.enter_context(Worker(other.runtime, other.runtime_settings))
+            )
         check = ExportCheck(subject, str(target.name), target.origin, tools, keep)
         return mend_export(Build(subject, inputs=tuple(options.inputs)), check, link)
 

@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from opcheck.api.launch import launch, require_good_input
+from opcheck.api.launch import check_target, launch, require_good_input
 from opcheck.api.mending import folders, install
 from opcheck.api.preparing import prepared
 from opcheck.api.targets import Target, TracedExport
 from opcheck.baselines.known_failures import suppressed
 from opcheck.config import project
 from opcheck.config.options import Options
-from opcheck.report import Report, with_caveat, with_fields
+from opcheck.report import Report, joined, with_caveat, with_fields
 from opcheck.results.mending import Mending
 from opcheck.runtimes import registry
 from opcheck.support.clashes import require_apart
@@ -29,16 +30,21 @@ if TYPE_CHECKING:
 
 
 def fix_target(
-    target: Target, f: Any, options: Options, own: project.Settings, source: Any = None
+    target: Target,
+    f: Any,
+    options: Options,
+    own: project.Settings,
+    source: Any = None,
+    also: Sequence[Options] = (),
 ) -> Report:
-    """Write ``f``: the mended source, or without one the mended export."""
+    """Write ``f``: the mended source, or else the mended export. ``also`` are further runtimes."""
     if source is None:
         target, *more = target.parts()
         if more:
             return folders.fix_parts(
-                [target, *more], f, own, partial(fix_target, options=options, own=own)
+                [target, *more], f, own, partial(fix_target, options=options, own=own, also=also)
             )
-        options = target.own_options(options)
+        options, *also = map(target.own_options, (options, *also))
     destination = destination_of(f, source, target.model)
     if source is not None:
         target = target.against(source, Path(f).stem)
@@ -49,7 +55,9 @@ def fix_target(
         )
     target = prepared(target.with_settings(f=f))
     with install.scratch_beside(destination) as scratch:
-        report, file = mended(target, options, scratch / destination.name)
+        report, file = mended(target, options, scratch / destination.name, also)
+        if file and also:
+            report = _on_each(report, target.against(file, report.runs[0].model), [options, *also])
         report = with_fields(require_good_input(report), made_from=target.description)
         report = with_caveat(report, target.part.caveat if target.part else "")
         return delivered(report, file, Path(f), options, own)
@@ -90,24 +98,33 @@ def mend_export(
         return outcome, report
 
 
-def mended(target: Target, options: Options, file: Path) -> "Outcome":
+def mended(target: Target, options: Options, file: Path, also: Sequence[Options] = ()) -> "Outcome":
     """Writes only under the file's folder, and in that only files of its name."""
-    options = with_example(options)
+    options, *also = map(with_example, (options, *also))
     if target.file:
         from opcheck.mend.files import mend_file
 
-        report = launch(partial(mend_file, target.file_check(), options, file), target, options)
+        report = launch(
+            partial(mend_file, target.file_check(), options, file, also=also), target, options
+        )
         return report, file if file.is_file() else None
-    _require_mendable(target, options)
+    for each in (options, *also):
+        _require_mendable(target, each)
     portable = target.with_settings(f=None)
 
     def work(link: Any) -> "Outcome":
         from opcheck.api.child.mender import mend
 
-        return mend(portable, options, file, link)
+        return mend(portable, options, file, link, also)
 
     outcome = launch(work, portable, options)
     return (require_good_input(outcome), None) if isinstance(outcome, Report) else outcome
+
+
+def _on_each(report: Report, written: Target, each_runtime: Sequence[Options]) -> Report:
+    """The search reports on one runtime. The very same file is compared on the others."""
+    others = [with_example(each) for each in each_runtime if each.runtime != report.runs[0].runtime]
+    return joined([report, check_target(written, *others)])
 
 
 def with_example(options: Options) -> Options:
@@ -129,9 +146,10 @@ def delivered(
 def _with_mending(
     report: Report, mending: Mending | None = None, file: str = "", written: bool = False
 ) -> Report:
-    [run] = report.runs
+    run, *others = (structs.replace(each, file=file) for each in report.runs)
+    others = [structs.replace(each, mending=None if written else Mending()) for each in others]
     mending = structs.replace(mending or run.mending or Mending(), written=written)
-    return Report((structs.replace(run, mending=mending, file=file),), report.attachments)
+    return Report((structs.replace(run, mending=mending), *others), report.attachments)
 
 
 def _without_changes(report: Report) -> Mending:

@@ -32,7 +32,7 @@ def fix_parts(
         require_writable(folder / name)
     with install.scratch_beside(real / names[0]) as scratch:
         files = [scratch / str(number) / name for number, name in enumerate(names)]
-        report = joined(list(map(fix_file, parts, files)))
+        report = joined(reports := list(map(fix_file, parts, files)))
         # Partly mended files never take the place of others.
         may_write = suppressed(report, own).ok or not any((real / n).exists() for n in names)
         if is_written := may_write and all(map(Path.is_file, files)):
@@ -46,7 +46,8 @@ def fix_parts(
             run, made_from=run.model, file=str(folder / file.name), mending=mending
         )
 
-    return Report(tuple(map(in_folder, report.runs, files)), report.attachments)
+    own_files = [file for file, each in zip(files, reports, strict=True) for _ in each.runs]
+    return Report(tuple(map(in_folder, report.runs, own_files)), report.attachments)
 
 
 def _add_configuration(target: Target, folder: Path) -> None:

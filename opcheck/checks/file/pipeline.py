@@ -21,6 +21,7 @@ from opcheck.locate.file.locator import FileLocator, precision_loss, ranking_in_
 from opcheck.locate.names import other_interface
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import DoesNotLoad
+from opcheck.onnx_graph import formats
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
 from opcheck.results import rules
@@ -62,6 +63,9 @@ class Examination:
         progress: OnProgress,
         ranks: Ranks = "always",
     ) -> None:
+        own = formats.Format.of(file.model)
+        path, self._obstacles = formats.readable_copy(file.path, own, sides.worker)
+        file = OnnxFile(path) if self._obstacles else file
         self._file, self._record, self._progress = file, record, progress
         reference, options = sides.reference, sides.options
         example = Case("example", [reference.example], "real")
@@ -93,6 +97,7 @@ class Examination:
         model.check(real, itertools.chain(cases.ordinary(), cases.unusual()))
         model.find_sizes_that_work(cases)
         self._add_pitfalls()
+        model.failures += map(pitfalls.unreadable, self._obstacles)
 
         first, example = next(iter(self.diagnoses), None), self.judged[0]
         stretches, layers = (first.stretches, first.layers) if first else ((), ())
@@ -105,7 +110,12 @@ class Examination:
             ] = None
         faults, unchecked = self._locator.faults, self._locator.unchecked
         record.results += verdicts.node_results(
-            self._file, stretches, faults, record.origin, unchecked
+            self._file,
+            stretches,
+            faults,
+            record.origin,
+            unchecked,
+            first.walk.ran_on if first else {},
         )
         record.graph = verdicts.graph_of(self._file, first.walk if first else None, record.results)
         model.enter_result(cases)

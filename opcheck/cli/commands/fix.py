@@ -16,7 +16,6 @@ from opcheck.cli.flags.outputs import ViewFlags
 from opcheck.cli.flags.review import RegressionFlags
 from opcheck.cli.loading import TargetArgument, TargetFlags
 from opcheck.report import default_log
-from opcheck.support.errors import InputError
 
 
 def fix(
@@ -44,16 +43,16 @@ def fix(
     # A transformers model may need a folder, and then its files are what is written.
     models = [] if target.startswith(HUB) and output.is_dir() else [output]
     delivery = Delivery(views, regression, log, reads=[target, given.inputs, source], models=models)
-    options, *more = checking.options(delivery.options)
-    if more:
-        raise InputError("opcheck fix takes one --runtime, since it writes one file.")
-    options = replace(
-        options,
-        fix_timeout=options.fix_timeout if fix_timeout is None else fix_timeout,
-        keep_partial_fix=options.keep_partial_fix or keep_partial,
-    )
-    loaded, [options] = given.load(target, [options])
-    report = fix_target(loaded, output, options, delivery.settings, source)
+    each_runtime = [
+        replace(
+            options,
+            fix_timeout=options.fix_timeout if fix_timeout is None else fix_timeout,
+            keep_partial_fix=options.keep_partial_fix or keep_partial,
+        )
+        for options in checking.options(delivery.options)
+    ]
+    loaded, (options, *also) = given.load(target, each_runtime)
+    report = fix_target(loaded, output, options, delivery.settings, source, also)
     status = delivery.finish(report, partial=True)
     # Status 0 promises a right file, so a baseline excuses nothing here.
     raise typer.Exit(status or suppressed(report, delivery.settings).status)

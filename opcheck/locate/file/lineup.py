@@ -47,7 +47,7 @@ class LineUp:
         self._stepper, self._file, self._outputs = stepper, stepper.file, outputs
         self._file_runs, self._slack = file_runs, slack
         self._matcher = Matcher(trace, slack)
-        self.walk = walk = Walk(self._file, trace, stepper.deferred)
+        self.walk = walk = Walk(self._file, trace, stepper.deferred, ran_on=stepper.ran_on)
         self._resync = Resync(walk, stepper, self._matcher)
         self._pins: dict[str, Pin] = {}
         self._judges = self._searches = False
@@ -151,6 +151,7 @@ class LineUp:
             return
         if step.rejection and not self._file_runs:
             walk.rejections[node] = step.rejection
+            step = step if step.outputs else stepper.past_rejection(node, walk.values, step)
         lineage = stepper.lineage(node, [walk.lineage_of(name) for name in needs], step.outputs)
         self._note_overflow(node, needs, step)
         for name in node.outputs:

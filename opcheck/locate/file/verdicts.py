@@ -1,6 +1,6 @@
 """One result for each stretch of a file, and the file's graph as plain data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -24,6 +24,7 @@ def node_results(
     faults: Sequence[Fault],
     origin: Location | None,
     unchecked: rules.Rule = rules.NOT_LINED_UP,
+    ran_on: Mapping[Node, str] = {},
 ) -> list[Result]:
     """In the graph's order. A node belongs to its fault, else to the first stretch that has it."""
     results: list[tuple[tuple[int, ...], Result]] = []
@@ -37,6 +38,7 @@ def node_results(
             "op": principal.op,
             "onnx_nodes": tuple(node.name for node in nodes),
             "onnx_ops": tuple(node.op_type for node in nodes),
+            "ran_on": next(filter(None, map(ran_on.get, nodes)), ""),
         }
 
     for principal in dict.fromkeys(fault.principal for fault in faults):

@@ -27,6 +27,8 @@ class Walk:
     claimed: Counter[Entry] = field(default_factory=Counter)
     """The roots that have a match."""
     rejections: dict[Node, RuntimeFailure] = field(default_factory=dict)
+    ran_on: dict[Node, str] = field(default_factory=dict)
+    """Where a node ran, if not on the device that was asked for."""
     beyond: dict[str, Array] = field(default_factory=dict)
     """In float32, the float16 values that do not fit."""
     origins: dict[str, frozenset[str]] = field(default_factory=dict)

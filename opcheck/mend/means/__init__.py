@@ -23,6 +23,8 @@ TIERS = (
     (constants.propose, scalars.propose, arguments.propose, ranks.propose, scalings.propose),
     (formulated.propose, decompositions.propose, dtypes.propose_exact),
     (empty_inputs.propose, nans.propose, special_values.propose, gathers.propose),
+    (formulated.propose_in_float32,),
     (matrices.propose, dtypes.propose_narrower),
+    (dtypes.propose_narrowest,),
 )
 """Within the first tier that has a cure, the one with the fewest nodes wins."""

@@ -50,6 +50,14 @@ def propose_narrower(fault: Fault) -> Iterator[Proposal]:
         yield _between_casts(fault, {torch.float64: torch.float32}, done)
 
 
+def propose_narrowest(fault: Fault) -> Iterator[Proposal]:
+    """For a runtime with no kernel of 64 bits. Every input that is tried has to fit."""
+    present = _data_dtypes(fault) if fault.gives_tensors else set()
+    if torch.int64 in present:
+        done = "computed in int32, which is exact up to 2**31"
+        yield _between_casts(fault, {torch.int64: torch.int32}, done)
+
+
 def _overflows(fault: Fault) -> bool:
     """Then a wider dtype only moves the limit, and any other cure is better."""
     for inputs in fault.failing:

@@ -1,6 +1,7 @@
 """Every remedy of ``fix``. For each failure they are asked in this order, mildest first."""
 
 from opcheck.mend.remedies import arguments, graph, nodes, optimizer, other_exporter
+from opcheck.mend.runtime import remedies as runtime
 from opcheck.mend.shipped import remedies as shipped
 from opcheck.mend.trial import Remedy
 
@@ -15,7 +16,10 @@ REMEDIES: tuple[Remedy, ...] = (
     arguments.larger_example,
     other_exporter.dynamo,
     other_exporter.torchscript,
+    runtime.readable_format,
     shipped.barriers,
     shipped.fewer_declarations,
+    runtime.other_nodes,
     shipped.grafts,
+    runtime.simpler_file,
 )

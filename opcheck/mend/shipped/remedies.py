@@ -52,6 +52,8 @@ def fewer_declarations(failure: Failure, trial: Trial) -> Iterator[Build]:
 def grafts(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     if not trial.shipped or failure is not trial.failures[0]:
         return
+    if failure.finding.stage == "runtime" and trial.build.grafted.keys() & failure.finding.suspects:
+        return  # They are the reference's nodes already.
     sides, examination = trial.shipped.sides, trial.shipped.examination
     trial.tools.step("Exporting the reference")
     cases = [each.case for each in examination.judged]

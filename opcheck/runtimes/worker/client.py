@@ -5,7 +5,6 @@ once torch has started threads.
 """
 
 import contextlib
-import functools
 import os
 import pickle
 import shutil
@@ -116,8 +115,6 @@ class Worker:
             home = self._at_home = self._at_home or Worker("reference", {}, self._threads)
             how: dict[str, Any] = {"optimization": optimization, "runtime": runtime}
             return home.run(model, feeds, timeout=timeout, **how)
-        if isinstance(model, bytes) and not runtime and self.describe().needs_output_types:
-            model = _with_inferred_types(model)
         request = ("run", (runtime or self.runtime, model, optimization, feeds))
         self.ran_on = ""
         try:
@@ -178,15 +175,6 @@ def _interpreter(name: str) -> str:
     if not found:
         raise InputError(f"The runtime option python={name} names no Python that can be run.")
     return os.path.abspath(found)
-
-
-@functools.lru_cache(maxsize=8)
-def _with_inferred_types(model: bytes) -> bytes:
-    import onnx
-
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return bytes(onnx.shape_inference.infer_shapes(model, data_prop=True).SerializeToString())
-    return model
 
 
 class _Process:

@@ -1,0 +1,1 @@
+"""Remedies for a file that is right, but not in the runtime that it is meant for."""
