@@ -21,7 +21,9 @@ from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.clues import ProgramClues
+from opcheck.inputs.courses import Courses
 from opcheck.inputs.program_axes import DynamicAxes
+from opcheck.inputs.state import Ends
 from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.snapshot import Pristine
 from opcheck.judge import op_traits
@@ -137,7 +139,7 @@ class _Pipeline:
             with record.guard("checking the whole model"):
                 self._progress("Comparing the whole model", 0, None)
                 unusual = cases.unusual() if self._made_up_inputs else ()
-                model.check(real, itertools.chain(made_up, unusual))
+                model.check(real, itertools.chain(made_up, unusual), self._courses(clues, cases))
                 self._add_pitfalls(model, reference, cases)
         if explains:
             with record.guard("finding exact lines and sizes"):
@@ -203,6 +205,19 @@ class _Pipeline:
         near = cases.sizes.near if "shapes" in self._probes else []
         emptied = cases.sizes.emptied if "edge" in self._probes else []
         return [[case.sizes for case in each if case.sizes] for each in (near, emptied)]
+
+    def _courses(self, clues: ProgramClues, cases: Cases) -> Courses | None:
+        if not self._made_up_inputs:
+            return None
+        positions = self._program.onnx_inputs(range(len(cases.example.inputs)))
+        inputs = [self._program.inputs[at].name for at in positions]
+        outputs = [str(at) for at in range(len(self._program.outputs))]
+        if isinstance(shipped := self._route.shipped(), OnnxCandidate):
+            graph = shipped.model.graph
+            inputs, outputs = ([*map(name_of, each)] for each in (graph.inputs, graph.outputs))
+        places = {name: at for at, name in enumerate(outputs[: len(self._program.outputs)])}
+        ends = Ends(dict(zip(inputs, positions, strict=False)), places)
+        return Courses(clues, cases.example, ends, self._record.options)
 
     def _failing_nodes(self, case: Case, on_it_alone: bool) -> dict[Site, list[Finding]]:
         observed = self._nodes.observed

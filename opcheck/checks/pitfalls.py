@@ -11,7 +11,7 @@ from opcheck.judge import op_traits
 from opcheck.judge.case import Case, Outputs
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
-from opcheck.locate.failure import Failure
+from opcheck.locate.failure import Failure, changed
 from opcheck.models.candidates import OnnxCandidate
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import ModuleRunner, Rejected
@@ -66,6 +66,14 @@ def missed_opset(route: Route) -> Iterator[Failure]:
     if asked and opset and opset != asked:
         symptom = f"has opset {opset}, though opset_version is {asked}"
         yield _failure(rules.OPSET_NOT_REACHED, symptom, stage="optimizer", party="onnxscript")
+
+
+def at_its_state(reference: ModuleReference, failure: Failure) -> Failure:
+    """A later step has no inputs to place it on, so it gets the lines that write the state."""
+    if failure.finding.probe != "steps" or failure.finding.suspect_locations:
+        return failure
+    places = reference.call(lines_that_change, list(reference.first_calls.changed))
+    return changed(failure, suspect_locations=tuple(dict.fromkeys(places))[:_MOST_NAMES])
 
 
 def _later_call_differs(reference: ModuleReference) -> Failure:

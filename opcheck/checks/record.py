@@ -17,6 +17,7 @@ from opcheck.report import Report
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.records import GraphNode, Result, Run
+from opcheck.results.steps import Steps
 from opcheck.runtimes.protocol import Description
 from opcheck.support import debug
 from opcheck.support.errors import InputError, UnsupportedTorchError, root_cause
@@ -44,6 +45,7 @@ class RunRecord:
     caveats: list[str] = field(default_factory=list)
     not_compared: bool = False
     sizes_tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    steps: Steps | None = None
     errors: list[str] = field(default_factory=list)
     input_error: str = ""
     excuses: Counter[str] = field(default_factory=Counter)
@@ -93,6 +95,7 @@ class RunRecord:
             root=os.getcwd(),
             not_compared=self.not_compared,
             sizes_tried=self.sizes_tried,
+            steps=self.steps,
             errors=tuple(self.errors),
             input_error=self.input_error,
             caveats=tuple(dict.fromkeys([*self.caveats, *self.runtime.caveats])),

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from opcheck.checks.declared_shapes import untrue_shape
 from opcheck.checks.record import RunRecord
+from opcheck.checks.steps import PROBE, Followed
 from opcheck.exporter.observed import Guard
 from opcheck.inputs.cases import Cases
+from opcheck.inputs.courses import Courses
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.outcome import Differs, Inconclusive, Match
 from opcheck.locate.failure import Failure, add_failure
@@ -30,7 +32,7 @@ class WholeModel:
         self._model, self._comparison, self._locator = model, comparison, locator
         self._record = record
         self._compared_on: dict[str, None] = {}
-        self._is_proved = False
+        self._is_proved = self._steps_fail = False
         self._doubts: dict[Inconclusive, Case] = {}
         self.judged: list[Judged] = []
         """The cases in order, but for most of the user's and those that repeat a failure."""
@@ -40,7 +42,7 @@ class WholeModel:
     @property
     def verdict(self) -> Verdict:
         """On the values alone, whatever else the model is warned of."""
-        if any(each.level != "none" for each in self.judged):
+        if self._steps_fail or any(each.level != "none" for each in self.judged):
             return "fail"
         return "pass" if self._is_proved else "bypass"
 
@@ -56,7 +58,7 @@ class WholeModel:
         """Leaves no mark on the result."""
         return self._locator.settle(self._comparison.judge(case, self._model), self._model)
 
-    def check(self, real: Iterable[Case], made_up: Iterable[Case]) -> None:
+    def check(self, real: Iterable[Case], made_up: Iterable[Case], courses: Courses | None) -> None:
         """A model that is wrong anyway needs no more made-up inputs."""
         for case in real:
             self._enter(self.judge(case))
@@ -65,6 +67,8 @@ class WholeModel:
                 self._enter(self.judge(case))
             if self._is_wrong:
                 break
+        if courses and "example" in self._record.options.probes:
+            self._follow(courses)
         self._conclude()
         self.failures = [*self._locator.locate(self.judged), *self.failures]
 
@@ -127,6 +131,26 @@ class WholeModel:
             self.remarks[outcome.remark] = None
             if untrue := untrue_shape(self._model, case, self._comparison.expected(case)):
                 add_failure(self.failures, untrue)
+
+    def _follow(self, courses: Courses) -> None:
+        """The first run always, since it tells the step. Further ones until one is wrong."""
+        record, comparison = self._record, self._comparison
+        for course in () if comparison.traits.random else courses:
+            followed = Followed(course, self._model, comparison, self.judge, courses.ends)
+            followed.run()
+            if record.steps is None or followed.first_wrong is not None:
+                record.steps = followed.record()
+            self._compared_on[PROBE] = None
+            if followed.doubt:
+                self._doubts.setdefault(followed.doubt, Case(PROBE, [], trigger="its later steps"))
+            if followed.wrong and not (followed.first_wrong == 0 and self._is_wrong):
+                self._enter(followed.wrong)
+            if followed.failure and not self._is_wrong:
+                self._steps_fail = True
+                self.failures.append(followed.failure)
+            if followed.first_wrong is not None or self._is_wrong:
+                break
+        record.caveats += courses.caveats
 
     def _conclude(self) -> None:
         outcome = self._comparison.conclude()

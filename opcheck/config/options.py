@@ -44,6 +44,8 @@ class Options:
     keep_partial_fix: bool = False
     input_map: Mapping[str, str | int] = field(default_factory=dict)
     output_map: Mapping[str, str | int] = field(default_factory=dict)
+    state: Mapping[str, str] | None = None
+    steps: int = 32
 
     def __post_init__(self) -> None:
         for name in ("probes", "providers", "inputs"):
@@ -81,6 +83,10 @@ class Options:
         for name in ("input_map", "output_map"):
             if not isinstance(value := getattr(self, name), Mapping):
                 raise InputError(f"{name} must be a dict by the file's names, not {value!r}.")
+        if not isinstance(self.state, Mapping | None):
+            raise InputError(f"state must be a dict of outputs and inputs, not {self.state!r}.")
+        if type(self.steps) is not int or self.steps < 1:
+            raise InputError(f"steps must be a whole number of 1 or more, not {self.steps!r}.")
         if self.fail_on not in ("error", "warning"):
             raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
 

@@ -52,6 +52,7 @@ class OptionTable(Table, frozen=True, kw_only=True):
     reproductions: bool | None = None
     min_snr_db: float | None = None
     fix_timeout: float | None = None
+    steps: int | None = None
     op_tolerances: dict[str, Tolerances] = {}
     module_tolerances: dict[str, Tolerances] = {}
 

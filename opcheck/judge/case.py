@@ -27,7 +27,7 @@ class Case:
 
     probe: str
     steps: Sequence[Inputs]
-    """One for a model without state."""
+    """One for a model without state. Of several, the last one's outputs are judged."""
     origin: Origin = "made up"
     trigger: str = ""
     """The class of input, or the sizes, in words."""

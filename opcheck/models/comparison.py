@@ -100,7 +100,10 @@ class Comparison:
 
     def _perturbed(self, case: Case) -> Iterator[Outputs]:
         count = len(self.reference.expected(case))
-        runs = self.reference.perturbed(case.inputs, self.computed_in)
+        if len(case.steps) > 1:
+            runs = self.reference.perturbed_steps(case.steps, self.computed_in)
+        else:
+            runs = self.reference.perturbed(case.inputs, self.computed_in)
         yield from (outputs for outputs in runs if len(outputs) == count)
 
 

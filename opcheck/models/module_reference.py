@@ -22,6 +22,7 @@ from opcheck.judge.case import Inputs, Origin, Outputs
 from opcheck.judge.outcome import Differs
 from opcheck.models.as_modules import Decomposed, Interpreted
 from opcheck.models.habits import Habits, habits_of
+from opcheck.models.loop import Course, Step, resolved
 from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
 from opcheck.models.recording import Injector, Recorder, Recording
@@ -38,6 +39,8 @@ def _numbers(leaves: Sequence[Any]) -> list[Tensor]:
 
 class ModuleReference(Reference):
     """Each run is on a fresh copy of the module."""
+
+    rounds_over_steps = True
 
     def __init__(
         self,
@@ -137,6 +140,28 @@ class ModuleReference(Reference):
             with contextlib.suppress(Rejected):
                 yield self.select(self.call(ModuleRunner.disturbed, inputs, number, computed_in))
 
+    def perturbed_steps(
+        self, steps: Sequence[Inputs], computed_in: torch.dtype | None = None
+    ) -> Iterator[Outputs]:
+        for number in range(limits.DISTURBED_RUNS):
+            with contextlib.suppress(Rejected):
+                yield self.call(_disturbed_steps, self._counted, steps, number, computed_in)
+
+    def _some_steps(
+        self, course: Course, inputs: Inputs, number: int
+    ) -> tuple[list[Step], Inputs | None]:
+        with contextlib.suppress(Rejected, Died, MemoryError):
+            request = _follow, self._counted, course, inputs, number
+            found: tuple[list[Step], Inputs | None] = self.call(*request, origin="derived")
+            return found
+        return [], None
+
+    @cached_property
+    def _counted(self) -> list[int]:
+        """``select`` as plain data, for another process. Empty for all the numbers."""
+        count = len(self.first_calls.outputs)
+        return [] if self.select is _numbers else self.select(range(count))
+
     def arguments(self, inputs: Inputs) -> Arguments:
         arguments: Arguments = pytree.tree_unflatten(inputs, self._structure)
         return arguments
@@ -211,6 +236,36 @@ def _heeds_the_mode(module: torch.nn.Module) -> bool:
         return False
     code = getattr(module.forward, "__code__", None)
     return "training" in getattr(code, "co_names", ())
+
+
+def _picked(returned: Sequence[Any], counted: Sequence[int]) -> Outputs:
+    return [returned[at] for at in counted] or _numbers(returned)
+
+
+def _follow(
+    runner: ModuleRunner,
+    conditions: Conditions,
+    counted: Sequence[int],
+    course: Course,
+    *start: Any,
+) -> tuple[list[Step], Inputs | None]:
+    def run(inputs: Inputs) -> Outputs | None:
+        with contextlib.suppress(Rejected, IndexError):
+            return _picked(runner.run(conditions, inputs), counted)
+        return None
+
+    return course.followed(run, start[0], start[1], limits.STEP_BYTES)
+
+
+def _disturbed_steps(
+    runner: ModuleRunner, conditions: Conditions, counted: Sequence[int], steps: Any, *how: Any
+) -> Outputs:
+    outputs: Outputs = []
+    for step in steps:
+        pairs = zip(resolved(step, outputs), steps[0], strict=True)
+        inputs = [new.to(old.dtype) if isinstance(old, Tensor) else new for new, old in pairs]
+        outputs = _picked(runner.disturbed(conditions, inputs, *how), counted)
+    return outputs
 
 
 def _record(

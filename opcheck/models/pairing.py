@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -67,13 +67,18 @@ class PairedFile:
     like: Sequence[Tensor]
     """The reference's outputs on any inputs, for their dtypes."""
     optimization: Optimization = "default"
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """The outputs that it feeds to its own next call, each with its input."""
+    state: dict[str, Array] = field(default_factory=dict)
 
     def run(self, inputs: Sequence[Any]) -> list[Tensor] | Differs:
-        feeds, path = self.pairing.feeds(inputs), self.runner.file.path
+        feeds, path = self.pairing.feeds(inputs) | self.state, self.runner.file.path
         try:
             arrays = self.runner.run_path(path, feeds, self.optimization)
         except RuntimeFailure as failure:
             return as_difference(failure)
+        named = zip(self.pairing.file.output_names, arrays, strict=True)
+        self.state.update((self.kept[name], array) for name, array in named if name in self.kept)
         return self.pairing.actual(arrays, self.pairing.expected(self.like))
 
 
@@ -122,17 +127,19 @@ def pair_outputs(
     if in_order and not given and len(own) == len(expected):
         return dict(zip(own, range(len(own)), strict=True))
     pairs = by_name(own, names, given, "output")
+    # State that the reference keeps inside may have the very values of one of its outputs.
+    kept = {f"{value.name}.next" for value in file.optional_inputs if len(own) > len(expected)}
     wanted = [Entry(tensors.to_array(each)) for each in expected]
 
     def left() -> tuple[list[str], list[int]]:
         positions = [at for at in range(len(expected)) if at not in pairs.values()]
-        return [name for name in own if name not in pairs], positions
+        return [name for name in own if name not in pairs and name not in kept], positions
 
     errors = {
         (name, at): wanted[at].error_of(array)
         for name, array in zip(own, actual or (), strict=False)
         for at in left()[1]
-        if name not in pairs and array.shape == wanted[at].value.shape
+        if name not in pairs and name not in kept and array.shape == wanted[at].value.shape
         if is_float(array) == is_float(wanted[at].value)
     }
     ranked = sorted(errors, key=lambda pair: (errors[pair], pair[1] != own.index(pair[0])))

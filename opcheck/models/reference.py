@@ -1,16 +1,18 @@
 """What is right: the model that another one is held against."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs, Origin, Outputs
 from opcheck.judge.outcome import Differs
 from opcheck.models.habits import Habits
+from opcheck.models.loop import Course, Step
 from opcheck.models.trace import Entry, Trace
 from opcheck.runtimes.protocol import Array
 from opcheck.support.errors import InputError
@@ -34,6 +36,8 @@ class Reference(ABC):
     example: list[Any]
     input_names: list[str]
     """A name is empty where there is none."""
+    rounds_over_steps = False
+    """Whether it has ``perturbed_steps``."""
 
     def __init__(self) -> None:
         self.caveats: list[str] = []
@@ -52,6 +56,34 @@ class Reference(ABC):
         if case not in self._answers:
             self.prepare([case])
         return self._answers[case]
+
+    def remember(self, case: Case, outputs: Outputs) -> None:
+        """Of a step, which ``follow`` has answered. For several steps, they are the last one's."""
+        self._answers[case] = Answer(outputs)
+
+    def follow(self, course: Course) -> Iterator[Step]:
+        """Each call, with its own state, until the course ends or it has no answer."""
+        inputs: Inputs | None = course.first
+        number = course.start
+        while inputs is not None and number < course.count:
+            steps, inputs = self._some_steps(course, inputs, number)
+            number += len(steps)
+            while steps:
+                yield steps.pop(0)
+
+    def _some_steps(
+        self, course: Course, inputs: Inputs, number: int
+    ) -> tuple[list[Step], Inputs | None]:
+        def run(inputs: Inputs) -> Outputs | None:
+            return None if isinstance(outputs := self.run(inputs), Differs) else outputs
+
+        return course.followed(run, inputs, number, limits.STEP_BYTES)
+
+    def perturbed_steps(
+        self, steps: Sequence[Inputs], computed_in: torch.dtype | None = None
+    ) -> Iterable[Outputs]:
+        """The last step's outputs, of runs that round in other ways from the first step on."""
+        return ()
 
     def accepted(self, case: Case) -> Outputs | None:
         """Only the reference's own exception means that made-up inputs are not for it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from opcheck.reporting import headlines, outcomes, summary, tables
 from opcheck.reporting.ansi import Line, line, print_lines
 from opcheck.reporting.summary import Group, counted, some
-from opcheck.results import messages
+from opcheck.results import messages, steps
 from opcheck.results.base import Location
 from opcheck.results.mending import Mending
 from opcheck.results.precision import PrecisionLoss
@@ -89,6 +89,7 @@ def _closing_lines(run: Run) -> Iterator[Line]:
     whose = f"{headlines.name_of(run)} on {run.runtime}"
     yield line(f"{whose}: {headlines.conclusion(run)}", f"bold {colour}")
     yield line(headlines.coverage_sentence(run))
+    yield from map(line, steps.in_words(run.steps) if run.steps else ())
     for note in summary.notes(run):
         yield line(f"Note: {note}", "yellow")
     if run.sweep:

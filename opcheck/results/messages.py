@@ -17,6 +17,7 @@ _PROBE_INPUTS = {
     "shapes": "other sizes",
     "edge": "edge inputs",
     "user": "your inputs",
+    "steps": "a run with its state",
 }
 _WHATEVER_THE_INPUTS = {
     rule.id

@@ -9,6 +9,7 @@ from opcheck.results.base import Location, Number, Record
 from opcheck.results.cures import Cure, SizePattern
 from opcheck.results.mending import Mending
 from opcheck.results.precision import PrecisionLoss
+from opcheck.results.steps import Steps
 
 Scope = Literal["node", "model"]
 Verdict = Literal["pass", "bypass", "fail"]
@@ -226,6 +227,8 @@ class Run(Record, frozen=True, kw_only=True):
     fix_command: str = ""
     """The ``opcheck fix`` command to try, where the run came from a command."""
     precision: PrecisionLoss | None = None
+    steps: Steps | None = None
+    """Of a model that has state."""
     mending: Mending | None = None
     stale_entries: tuple[str, ...] = ()
     """Known failures and tolerances in the settings that matched nothing."""

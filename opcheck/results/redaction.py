@@ -15,7 +15,7 @@ REDACTED = "redacted"
 
 # By name, in whichever record they stand.
 _EMPTIED = {
-    *("code", "new_code", "snippet", "arguments", "onnx"),
+    *("code", "new_code", "snippet", "arguments", "onnx", "texts"),
     *("elements", "reproduction", "reproduction_note", "refused"),
 }
 _QUOTED = {"quoted_error", "attribution_error", "input_error"}

@@ -12,6 +12,8 @@ from opcheck.checks.whole_model import WholeModel
 from opcheck.config.options import Options
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.clues import FileClues
+from opcheck.inputs.courses import Courses
+from opcheck.inputs.state import Ends
 from opcheck.judge.case import Case, Judged
 from opcheck.locate.file import verdicts
 from opcheck.locate.file.comparison import FileComparison
@@ -75,6 +77,8 @@ class Examination:
         )
         clues = FileClues(reference, comparison.model(), bool(comparison.kind), options.seed)
         self.cases = Cases(clues, options, example)
+        self._ends = Ends.of(comparison.pairing, options.state)
+        self._courses = Courses(clues, example, self._ends, options)
         self._locator = FileLocator(comparison, lambda: sides.plain(file), record, progress, ranks)
         self.model = WholeModel(comparison.model(), comparison, self._locator, record)
 
@@ -94,7 +98,7 @@ class Examination:
         comparison, record, cases, model = self.comparison, self._record, self.cases, self.model
         self._progress("Comparing the whole file", 0, None)
         real = itertools.chain([cases.example], cases.user())
-        model.check(real, itertools.chain(cases.ordinary(), cases.unusual()))
+        model.check(real, itertools.chain(cases.ordinary(), cases.unusual()), self._courses)
         model.find_sizes_that_work(cases)
         self._add_pitfalls()
         model.failures += map(pitfalls.unreadable, self._obstacles)
@@ -128,11 +132,15 @@ class Examination:
         names, paired = reference.output_names, pairing.outputs.values()
         if lacking := [name or str(at) for at, name in enumerate(names) if at not in paired]:
             self._record.caveats.append(f"The file lacks these outputs: {', '.join(lacking)}.")
-        if extra := [name for name in self._file.output_names if name not in pairing.outputs]:
+        known = {*pairing.outputs, *self._ends.kept}
+        if extra := [name for name in self._file.output_names if name not in known]:
             self._record.caveats.append(
                 f"The reference has nothing to compare with: {', '.join(extra)}."
             )
         if isinstance(reference, ModuleReference) and reference.is_the_module:
+            if self._ends.kept and (steps := self._record.steps) and steps.count > 1:
+                model.failures = [pitfalls.at_its_state(reference, f) for f in model.failures]
+                return
             is_random = bool(comparison.traits.random)
             found = list(
                 pitfalls.module_pitfalls(reference, cases.example, cases.other_values, is_random)

@@ -64,6 +64,13 @@ class CheckFlags:
         flag("Pairs a file's input with the reference's. Repeatable.", metavar="NAME=NAME"),
     ] = None
     map_output: Annotated[list[str] | None, flag("See --map-input.", metavar="NAME=NAME")] = None
+    state: Annotated[
+        list[str] | None,
+        flag("An output that feeds an input in the next call. Repeatable.", metavar="OUT=IN"),
+    ] = None
+    steps: Annotated[
+        int | None, flag("Calls of a model that has state (default 32).", metavar="N")
+    ] = None
     seed: Annotated[int | None, flag("Seed of the made-up inputs (default 0).")] = None
     timeout: Annotated[
         float | None, flag("Time limit for a node (default 60).", metavar="SECONDS")
@@ -89,6 +96,8 @@ class CheckFlags:
             "min_snr_db": self.min_snr,
             "input_map": {**base.input_map, **dict(map(_pair, self.map_input or ()))},
             "output_map": {**base.output_map, **dict(map(_pair, self.map_output or ()))},
+            "state": dict(map(_state, self.state)) if self.state else None,
+            "steps": self.steps,
             "reproductions": False if self.no_reproductions else None,
         }
         common = replace(base, **{key: value for key, value in given.items() if value is not None})
@@ -121,6 +130,13 @@ def _pair(text: str) -> tuple[str, str]:
     if not own or not partner:
         raise InputError(f"A pairing is FILE_NAME=REFERENCE_NAME, not {text!r}.")
     return own, partner
+
+
+def _state(text: str) -> tuple[str, str]:
+    output, _, given = text.partition("=")
+    if not output or not given:
+        raise InputError(f"--state takes OUTPUT=INPUT, not {text!r}.")
+    return output, given
 
 
 def _tolerance(text: str) -> tuple[str, Tolerance]:
