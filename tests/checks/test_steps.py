@@ -82,7 +82,8 @@ def decoder_file(model):
     return traced(model, prompt(3, 2), (inputs, ["logits", "present.0", "present.1"]), axes)
 
 
-@pytest.mark.parametrize("past", [0, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("past", [0, 3])
 def test_a_right_decoder_passes_every_step(past):
     model = Decoder(window=48)
     report = opcheck.compare(model, prompt(past), decoder_file(model))
@@ -90,7 +91,8 @@ def test_a_right_decoder_passes_every_step(past):
     assert (report.status, steps.count, steps.first_wrong, steps.grows) == (0, 32, None, False)
     assert steps.state == {"present.0": "past.0", "present.1": "past.1"}
     assert steps.top_token_agreement == 1 and steps.kl < 1e-8 and len(steps.errors) == 32
-    assert opcheck.Report.load(report.save("log.sarif")).runs[0].steps == steps
+    report.save("log.sarif")
+    assert opcheck.Report.load("log.sarif").runs[0].steps == steps
 
 
 @pytest.mark.parametrize(

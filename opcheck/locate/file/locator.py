@@ -57,7 +57,9 @@ class FileLocator:
     def locate(self, judged: Sequence[Judged]) -> list[Failure]:
         comparison, failed = self._comparison, gravest_first(judged)
         worst = next(iter(failed), None)
-        if worst and (crossed := crossed_in_file(comparison, comparison.model(), worst)):
+        crossed = crossed_in_file(comparison, comparison.model(), worst) if worst else None
+        # A cache that is wired to the wrong layer also gets its step and its node.
+        if worst and crossed and worst.case.probe != "steps":
             self.unchecked = rules.NOT_LINED_UP
             return [crossed]
         stage = stage_of(comparison, worst, self._plain) if worst else "file"
@@ -78,7 +80,7 @@ class FileLocator:
             own = next((known for known in self.diagnoses if known.judged is each), None)
             finding = _finding(each, stage, comparison.maker, own, lines if each is worst else ())
             add_failure(failures, Failure(finding, each.outcome, case=each.case))
-        return [*self._wrong_nodes(failures), *failures]
+        return [*self._wrong_nodes(failures), *failures, *([crossed] if crossed else [])]
 
     def _diagnose(self, judged: Sequence[Judged], failed: Judged | None, stage: str) -> None:
         """The example, the gravest failure, and the user's inputs where they may overflow."""

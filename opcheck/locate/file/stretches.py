@@ -8,6 +8,7 @@ from opcheck.locate.file.matching import Match
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, between
 from opcheck.onnx_graph import narrow, op_kinds
+from opcheck.onnx_graph.arrays import is_float
 from opcheck.onnx_graph.file import Node
 from opcheck.results.base import Location
 
@@ -50,7 +51,9 @@ class Stretch:
 
     @property
     def locations(self) -> tuple[Location, ...]:
-        found = (self.location, *(op.location for op in reversed(self._computing)))
+        # A mask or a position may follow from sizes alone.
+        sized = [op for op in self.ops if not op.reach and not is_float(op.value)]
+        found = (self.location, *(op.location for op in reversed([*sized, *self._computing])))
         return tuple(dict.fromkeys(filter(None, found)))
 
     @property
