@@ -113,6 +113,7 @@ def load_with_reproductions(log: Path) -> Report:
     """With the reproductions that still lie beside the log, so that it can be saved elsewhere."""
     report = Report.load(log)
     named = {finding.reproduction for result in report.results for finding in result.findings}
+    named |= {run.agreement.reproduction for run in report.runs if run.agreement}
     files = {}
     # A log may be anyone's, so it gets to name nothing but its own reproductions.
     for folder in sorted(filter(_REPRODUCTION_FOLDER.fullmatch, named)):

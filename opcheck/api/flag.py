@@ -67,6 +67,7 @@ def checked_export(
 
     require_apart([options.log], models=[settings.get("f")])
     target = completed(Target(model, args, settings))
+    options = target.own_options(options, is_reread=options.fix)
     export = functools.partial(run_export, model, target.args, **target.export_kwargs)
     with listeners.checking(), progress_bar() as progress:
         outcome, report = check_beside(export, target, [options], progress)

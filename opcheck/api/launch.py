@@ -28,9 +28,10 @@ Made = TypeVar("Made")
 
 def check_target(target: Target, *each_runtime: Options) -> Report:
     """Check the target's file, or else export it once and check that, with each of the options."""
-    reports = []
-    for part in target.parts():
-        report = _check(prepared(part), [part.own_options(each) for each in each_runtime])
+    reports, parts = [], target.parts()
+    for part in parts:
+        own = [part.own_options(each, bool(parts[1:] or each_runtime[1:])) for each in each_runtime]
+        report = _check(prepared(part), own)
         reports.append(with_caveat(report, part.part.caveat if part.part else ""))
     return joined(reports)
 
@@ -48,11 +49,16 @@ def _check(target: Target, each_runtime: Sequence[Options]) -> Report:
 
 
 def launch(
-    work: Callable[[Any], Made], target: Target, *each_runtime: Options, exports: bool = False
+    work: Callable[[Any], Made],
+    target: Target,
+    *each_runtime: Options,
+    exports: bool = False,
+    may_stop: bool = True,
 ) -> Made | Report:
     """What ``work(link)`` gives in a process of its own, or else a report of why it gave nothing.
 
     Work that ``exports`` guards the process that it runs in, so the user's will do if need be.
+    Work that ``may_stop`` is asked to finish with what it has, if Ctrl-C comes amid the inputs.
     """
     from opcheck.api.session import stopped_report
     from opcheck.isolation.apart import last_word, start_apart
@@ -65,7 +71,7 @@ def launch(
         try:
             try:
                 with start_apart(work, target, same_thread=exports) as child:
-                    return cast(Made, last_word(child.link, progress))
+                    return cast(Made, last_word(child.link, progress, may_stop))
             except NotPortable as error:
                 if not exports:
                     refusal = InputError(f"Without fork, the model has to be pickled: {error}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
@@ -80,13 +80,19 @@ class Target:
             for part in parts
         ]
 
-    def own_options(self, options: Options) -> Options:
-        """The user's inputs are the whole model's, of which a part takes others."""
-        if self.part is None:
+    def own_options(self, options: Options, is_reread: bool = False) -> Options:
+        """With inputs that know the model's preprocessors, and what this part takes of them."""
+        if not options.has_inputs:
+            if options.min_agreement is not None or options.metric is not None:
+                raise InputError("An agreement is measured on real inputs. Give them as inputs.")
             return options
-        if not all(isinstance(given, Mapping) for given in options.inputs):
-            raise InputError("Each input set of an hf: model is a dict of its keyword arguments.")
-        return replace(options, inputs=list(map(self.part.own_inputs, options.inputs)))
+        from opcheck.inputs.data.source import Data
+
+        data = Data.of(options.inputs)
+        if is_reread:
+            data.keep()
+        adapt = self.part and self.part.own_inputs
+        return replace(options, inputs=data.but(pretrained=self.pretrained, adapt=adapt))
 
     def with_settings(self, **export_kwargs: Any) -> "Target":
         return replace(self, export_kwargs={**self.export_kwargs, **export_kwargs})
@@ -140,27 +146,28 @@ def load(text: str, /, **arguments: Any) -> Target:
 
 def call(text: str, /, **arguments: Any) -> tuple[Callable[[], Any], Any]:
     """The function that ``file.py:function`` or ``module:function`` names, and its result."""
+    function = function_named(text)
+    return function, _run(text, lambda: function(**arguments))
+
+
+def function_named(text: str) -> Callable[..., Any]:
     where, name, is_file = _parts(text)
     module = _run(where, lambda: _import_file(Path(where)) if is_file else _import_module(where))
     function = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise unknown(f"function in {where}:", name, defined or ["none"])
-    return function, _run(text, lambda: function(**arguments))
+    return cast(Callable[..., Any], function)
 
 
 def input_sets(text: str) -> Any:
-    """What ``--inputs`` names: a function's list of input sets, or one set of arrays by name."""
-    if not text.lower().endswith(".npz"):
-        return call(text)[1]
-    import numpy as np
-    import torch
+    """What ``--inputs`` names: a file, a folder, or a function that returns any other inputs."""
+    from opcheck.inputs.data.source import Data
 
-    try:
-        with np.load(text) as arrays:
-            return [{name: torch.from_numpy(arrays[name]) for name in arrays}]
-    except Exception as error:
-        raise InputError(f"Cannot read {text} as arrays of numbers: {root_cause(error)}") from error
+    where, _, name = text.rpartition(":")
+    if os.path.exists(text) or not (where and name.isidentifier()):
+        return Data(text)
+    return Data(Options(inputs=call(text)[1]).inputs, again=lambda: call(text)[1])
 
 
 def anchored(text: str, folder: Path) -> tuple[str, Path | None]:

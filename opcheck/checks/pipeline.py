@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from opcheck.checks import pitfalls
+from opcheck.checks.agreement import enter_agreement
 from opcheck.checks.explain import explain
 from opcheck.checks.nodes.activations import walk
 from opcheck.checks.nodes.examination import Examination
@@ -22,6 +23,7 @@ from opcheck.fx.program import Program
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.clues import ProgramClues
 from opcheck.inputs.courses import Courses
+from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.state import Ends
 from opcheck.inputs.symbols import Sizes
@@ -50,6 +52,8 @@ from opcheck.support.progress import OnProgress, no_progress
 
 # The outputs of each such run stay in memory until the nodes are done.
 _MOST_AHEAD = 2
+_MOST_WALKED = 4
+"""Of the user's cases, besides those on which the whole model fails."""
 
 
 @dataclass
@@ -105,6 +109,7 @@ class _Pipeline:
         self._nodes = Examination(self._program, NodeRunner(route, worker, record.options), record)
         self._axes = DynamicAxes(self._program, subject.declared_dims)
         self._module_error = ""
+        self._walked: list[Case] = []
 
     def run(self, pristine: Pristine | None, explains: bool) -> Checked:
         record, nodes = self._record, self._nodes
@@ -112,11 +117,11 @@ class _Pipeline:
         self._progress("Translating nodes", 0, None)
         nodes.find_untranslatable()
 
-        reference, cases, real, made_up = None, None, list[Case](), list[Case]()
+        reference, cases, stream, made_up = None, None, None, list[Case]()
         with record.guard("checking the nodes on real inputs"):
             if reference := self._reference(pristine):
                 clues = ProgramClues(reference, self._program, self._axes, record.options)
-                real = self._walk_real_inputs(maker := Cases(clues, record.options))
+                stream = self._walk_real_inputs(maker := Cases(clues, record.options))
                 cases = maker
         with record.guard("checking the nodes on made-up inputs"):
             if self._made_up_inputs:
@@ -135,11 +140,14 @@ class _Pipeline:
                 locator = FxLocator(self._route, comparison, self._failing_nodes, record)
                 model = WholeModel(shipped, comparison, locator, record)
         in_training = self._subject.is_module and self._subject.model.training
-        if model and reference and cases:
+        if model and reference and cases and stream:
             with record.guard("checking the whole model"):
                 self._progress("Comparing the whole model", 0, None)
                 unusual = cases.unusual() if self._made_up_inputs else ()
+                comparison.begin(stream.head, stream.is_long)
+                real = itertools.chain([cases.example] * ("example" in self._probes), stream)
                 model.check(real, itertools.chain(made_up, unusual), self._courses(clues, cases))
+                enter_agreement(record, comparison, stream)
                 self._add_pitfalls(model, reference, cases)
         if explains:
             with record.guard("finding exact lines and sizes"):
@@ -186,16 +194,20 @@ class _Pipeline:
         program = Program(subject.model) if is_given else program
         return ModuleReference.of_program(program, arguments, options)
 
-    def _walk_real_inputs(self, cases: Cases) -> list[Case]:
-        real = [*[cases.example] * ("example" in self._probes), *cases.user()]
+    def _walk_real_inputs(self, cases: Cases) -> Stream:
+        real = self._walked = [cases.example] * ("example" in self._probes)
         for case in real:
             cases.reference.expected(case)
+        stream = cases.stream(self._progress)
+        for case in stream.head[:_MOST_WALKED]:
+            cases.reference.expected(case)
+            real.append(case)
         others = cases.other_values if self._made_up_inputs and "example" in self._probes else []
         self._route.expect([case.inputs for case in (*real[:_MOST_AHEAD], *others)])
         done, total = itertools.count(1), len(real) * len(self._program.sites)
         for case in real:
             walk(self._nodes, case, lambda: self._progress("Checking nodes", next(done), total))
-        return real
+        return stream
 
     def _sizes_for_nodes(self, cases: Cases | None) -> list[list[Sizes]]:
         """Other sizes, and empty ones. Without weights, no module can say which it takes."""
@@ -221,7 +233,7 @@ class _Pipeline:
 
     def _failing_nodes(self, case: Case, on_it_alone: bool) -> dict[Site, list[Finding]]:
         observed = self._nodes.observed
-        sites = walk(self._nodes, case) if on_it_alone and not case.is_real else observed
+        sites = walk(self._nodes, case) if on_it_alone and case not in self._walked else observed
         failing = {
             site: [f.finding for f in observed[site].failures if f.finding.probe == case.probe]
             for site in sites

@@ -15,6 +15,7 @@ from opcheck.judge.excuses import counted_in
 from opcheck.judge.outcome import Inconclusive
 from opcheck.report import Report
 from opcheck.results import messages, rules
+from opcheck.results.agreement import Agreement
 from opcheck.results.base import Location
 from opcheck.results.records import GraphNode, Result, Run
 from opcheck.results.steps import Steps
@@ -27,6 +28,7 @@ _PACKAGES = ("torch", "onnxscript", "onnx", "onnx-ir", "numpy")
 _RECORDED_OPTIONS = (
     *("probes", "rtol", "atol", "op_tolerances", "module_tolerances", "providers"),
     *("runtime_options", "timeout", "memory_limit_gb", "fail_on", "min_coverage"),
+    "min_agreement",
 )
 
 
@@ -44,6 +46,8 @@ class RunRecord:
     graph: tuple[GraphNode, ...] = ()
     caveats: list[str] = field(default_factory=list)
     not_compared: bool = False
+    interrupted: bool = False
+    agreement: Agreement | None = None
     sizes_tried: dict[str, tuple[int, ...]] = field(default_factory=dict)
     steps: Steps | None = None
     errors: list[str] = field(default_factory=list)
@@ -94,6 +98,8 @@ class RunRecord:
             seed=options.seed,
             root=os.getcwd(),
             not_compared=self.not_compared,
+            interrupted=self.interrupted,
+            agreement=self.agreement,
             sizes_tried=self.sizes_tried,
             steps=self.steps,
             errors=tuple(self.errors),

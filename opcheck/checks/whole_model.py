@@ -7,6 +7,7 @@ from opcheck.checks.declared_shapes import untrue_shape
 from opcheck.checks.record import RunRecord
 from opcheck.checks.steps import PROBE, Followed
 from opcheck.exporter.observed import Guard
+from opcheck.fx import tensors
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.courses import Courses
 from opcheck.judge.case import Case, Judged
@@ -20,7 +21,7 @@ from opcheck.results import messages, rules
 from opcheck.results.records import Result, Verdict
 
 # Each keeps the reference's outputs, and each that fails may cost a search.
-_MOST_KEPT_OF_THE_USERS = 8
+_MOST_KEPT_OF_THE_USERS = 4
 
 
 class WholeModel:
@@ -33,6 +34,7 @@ class WholeModel:
         self._record = record
         self._compared_on: dict[str, None] = {}
         self._is_proved = self._steps_fail = False
+        self._notable: dict[str, tuple[float, Judged]] = {}
         self._doubts: dict[Inconclusive, Case] = {}
         self.judged: list[Judged] = []
         """The cases in order, but for most of the user's and those that repeat a failure."""
@@ -61,7 +63,15 @@ class WholeModel:
     def check(self, real: Iterable[Case], made_up: Iterable[Case], courses: Courses | None) -> None:
         """A model that is wrong anyway needs no more made-up inputs."""
         for case in real:
-            self._enter(self.judge(case))
+            failed = sum(each.level == "error" for each in self.judged if each.case.sources)
+            # From here on, the user's cases are only counted.
+            is_settled = failed >= _MOST_KEPT_OF_THE_USERS
+            self._enter(
+                self._comparison.judge(case, self._model, True) if is_settled else self.judge(case)
+            )
+        notable = {id(each): each for _, each in self._notable.values()}
+        self.judged += (e for e in notable.values() if all(e is not old for old in self.judged))
+        self.judged += filter(None, [self._comparison.agreement.verdict()])
         for case in () if self._is_wrong else made_up:
             if all(e.level == "none" or e.case.trigger != case.trigger for e in self.judged):
                 self._enter(self.judge(case))
@@ -119,16 +129,25 @@ class WholeModel:
         alike = [e for e in self.judged if e.case.probe == "user" and e.level == judged.level]
         if case.probe != "user" or len(alike) < _MOST_KEPT_OF_THE_USERS:
             self.judged.append(judged)
+        elif judged.level == "none" and judged.ratios:
+            # A wrong node, or an overflow that the runtime hides, may show on these alone.
+            floats = (x for x in case.inputs if tensors.is_inexact(x) and x.numel())
+            largest = max((float(x.abs().max()) for x in floats), default=0.0)
+            for what, size in (("noise", -min(r.db for r in judged.ratios)), ("values", largest)):
+                if what not in self._notable or size > self._notable[what][0]:
+                    self._notable[what] = size, judged
         # Zeros, say, may match whatever the model does.
         counts = case.probe != "edge"
         if isinstance(outcome, Inconclusive):
-            if counts and (case.is_real or outcome.rule is not rules.RANDOM):
+            has_room = not case.sources or len(self._doubts) < _MOST_KEPT_OF_THE_USERS
+            if counts and has_room and (case.is_real or outcome.rule is not rules.RANDOM):
                 self._doubts.setdefault(outcome, case)
             return
         self._compared_on[case.probe] = None
         if isinstance(outcome, Match) and counts:
             self._is_proved = True
-            self.remarks[outcome.remark] = None
+            if len(self.remarks) < _MOST_KEPT_OF_THE_USERS:
+                self.remarks[outcome.remark] = None
             if untrue := untrue_shape(self._model, case, self._comparison.expected(case)):
                 add_failure(self.failures, untrue)
 

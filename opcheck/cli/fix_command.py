@@ -1,8 +1,9 @@
-"""The ``opcheck fix`` command that a failed check ends with."""
+"""The commands that a check ends with: to mend the file, and to replay the worst inputs."""
 
 import dataclasses
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -23,6 +24,22 @@ def with_fix_command(report: Report, arguments: Sequence[str], flags: CheckFlags
     command = shlex.join(["opcheck", "fix", *arguments, "-o", "fixed.onnx", *words])
     runs = (replace(run, fix_command=command) if _may_help(run) else run for run in report.runs)
     return Report(tuple(runs), report.attachments)
+
+
+def with_replay_command(
+    report: Report, words: Sequence[str], log: Path, flags: CheckFlags
+) -> Report:
+    """``words`` are the command without its inputs. Its log must not replace the first."""
+
+    def completed(run: Run) -> Run:
+        if not (run.agreement and run.agreement.reproduction):
+            return run
+        folder = log.parent / run.agreement.reproduction
+        own = [*_as_words(flags), "--inputs", str(folder), "-o", str(log.with_name("replay.sarif"))]
+        command = shlex.join(["opcheck", *words, *own, "--no-reproductions"])
+        return replace(run, agreement=replace(run.agreement, replay_command=command))
+
+    return Report(tuple(map(completed, report.runs)), report.attachments)
 
 
 def _may_help(run: Run) -> bool:

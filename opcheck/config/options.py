@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from opcheck.support.errors import InputError, unknown
 DEFAULT_PROBES = ("example", "materialized", "shapes")
 THOROUGH_PROBES = (*DEFAULT_PROBES, "edge")
 _PROBES = (*THOROUGH_PROBES, "user")
+METRICS = ("label", "cosine", "variance")
 
 Tolerance = tuple[float, float]
 """``(rtol, atol)``"""
@@ -31,7 +32,7 @@ class Options:
     module_tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ()
     runtime_options: Mapping[str, str] = field(default_factory=dict)
-    inputs: Sequence[Any] = ()
+    inputs: Iterable[Any] | str | os.PathLike[str] = ()
     domains: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     timeout: float = 60.0
     memory_limit_gb: float = 4.0
@@ -39,6 +40,8 @@ class Options:
     min_coverage: float = 0.0
     reproductions: bool = True
     min_snr_db: float | None = None
+    min_agreement: float | None = None
+    metric: Callable[[Any, Any], Any] | str | None = None
     fix: bool = False
     fix_timeout: float = 600.0
     keep_partial_fix: bool = False
@@ -48,18 +51,19 @@ class Options:
     steps: int = 32
 
     def __post_init__(self) -> None:
-        for name in ("probes", "providers", "inputs"):
+        for name in ("probes", "providers"):
             value = getattr(self, name)
             if not isinstance(value, list | tuple | set | frozenset):
                 raise InputError(f"{name} must be a list or tuple, not {type(value).__name__}.")
             object.__setattr__(self, name, tuple(value))
+        self._require_inputs()
         self._separate_provider_options()
         for probe in self.probes:
             if probe not in _PROBES:
                 raise unknown("probe", str(probe), _PROBES)
-        if "user" in self.probes and not self.inputs:
+        if "user" in self.probes and not self.has_inputs:
             raise InputError("The user probe needs input sets: pass them as inputs.")
-        if not self.probes and not self.inputs:
+        if not self.probes and not self.has_inputs:
             raise InputError(f"probes is empty. Choose from {', '.join(THOROUGH_PROBES)}.")
         if not isinstance(self.seed, int):
             raise InputError(f"seed must be an integer, not {self.seed!r}.")
@@ -89,6 +93,25 @@ class Options:
             raise InputError(f"steps must be a whole number of 1 or more, not {self.steps!r}.")
         if self.fail_on not in ("error", "warning"):
             raise unknown("fail_on level", str(self.fail_on), ("error", "warning"))
+
+    def _require_inputs(self) -> None:
+        given, least = self.inputs, self.min_agreement
+        if isinstance(given, list | set | frozenset):
+            object.__setattr__(self, "inputs", tuple(given))
+        is_many = any(hasattr(given, each) for each in ("__iter__", "__getitem__", "__fspath__"))
+        if not is_many or isinstance(given, Mapping | bytes) or hasattr(given, "dtype"):
+            raise InputError(
+                "inputs must be a list or another iterable of input sets, a DataLoader or a path,"
+                f" not {type(given).__name__}."
+            )
+        if least is not None and not (_is_size(least) and least <= 1):
+            raise InputError(f"min_agreement must be from 0 to 1, not {least!r}.")
+        if not (self.metric is None or callable(self.metric) or self.metric in METRICS):
+            raise unknown("metric", str(self.metric), METRICS)
+
+    @property
+    def has_inputs(self) -> bool:
+        return not isinstance(self.inputs, tuple) or bool(self.inputs)
 
     def _separate_provider_options(self) -> None:
         """ONNX Runtime's ``(name, {option: value})`` becomes the runtime option ``name.option``."""

@@ -9,12 +9,15 @@ from opcheck.config.options import Options
 from opcheck.fx import tensors
 from opcheck.inputs import edge, ordinary
 from opcheck.inputs.clues import Clues
+from opcheck.inputs.data.fitting import Fitter
+from opcheck.inputs.data.source import Data
+from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.materialized import seed_with
 from opcheck.inputs.sizes import SizeCases
 from opcheck.isolation.snapshot import Request
 from opcheck.judge.case import Case
 from opcheck.models.module_runs import Conditions, ModuleRunner
-from opcheck.support.errors import InputError
+from opcheck.support.progress import OnProgress
 
 _MOST_TWINS = 4
 _MOST_EDGE_DRAWS = 12
@@ -38,12 +41,20 @@ class Cases:
         self.sizes = SizeCases(clues, self.example, options.seed)
 
     def user(self) -> Iterator[Case]:
-        for number, given in enumerate(self._options.inputs):
-            try:
-                inputs = self._clues.leaves_of(given)
-            except InputError as error:
-                raise InputError(f"Input set {number} does not fit the model: {error}.") from None
-            yield Case("user", [inputs], "real", f"input set {number}")
+        """They are read as they are needed, and perhaps only once."""
+        clues, dynamic = self._clues, {(each.leaf, each.axis) for each in self._clues.axes.axes}
+        fitter = Fitter(
+            Data.of(self._options.inputs),
+            self.reference.example,
+            clues.input_names(),
+            clues.leaves_of,
+            lambda leaf, axis: (leaf, axis) in dynamic,
+            self.reference.caveats,
+        )
+        return fitter.cases()
+
+    def stream(self, progress: OnProgress) -> Stream:
+        return Stream(self.user(), self.reference, progress, Data.of(self._options.inputs).length)
 
     def ordinary(self) -> Iterator[Case]:
         """The made-up ones that the probes ask for. Each is made when it is needed."""

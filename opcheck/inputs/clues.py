@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from opcheck.config.options import Options
 from opcheck.fx import source, tensors
 from opcheck.fx.program import Program
@@ -70,6 +68,10 @@ class Clues:
 
     def leaves_of(self, input_set: Any) -> list[Any]:
         return self.reference.leaves_of(input_set)
+
+    def input_names(self) -> list[list[str]]:
+        """Each set of keys that ``leaves_of`` takes."""
+        return [self.reference.input_names]
 
     def _of_module(self) -> branches.Ways:
         how = self._seed, self.is_lossy or self.has_foreign_ops
@@ -208,8 +210,11 @@ class FileClues(Clues):
             return self.reference.leaves_of(input_set)
         inputs = list(self.reference.example)
         for name, at in positions.items():
-            inputs[at] = torch.as_tensor(input_set[name]).to(torch.as_tensor(inputs[at]).dtype)
+            inputs[at] = input_set[name]
         return inputs
+
+    def input_names(self) -> list[list[str]]:
+        return [self.reference.input_names, list(self._pairing.inputs)]
 
     @functools.cached_property
     def _thresholds(self) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from opcheck.exporter.private import SLOW_IMPORTS, pytree
 from opcheck.isolation.forking import Fork, can_fork
 from opcheck.isolation.helper import Helper
 from opcheck.isolation.link import Died, Link
-from opcheck.support.progress import OnProgress
+from opcheck.support.progress import STOPPABLE, OnProgress
 
 _SLOW_IMPORTS = (*SLOW_IMPORTS, "onnxscript.function_libs.torch_lib.ops", "onnxscript.optimizer")
 
@@ -44,10 +44,15 @@ def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = 
         return Fork(work, same_thread=same_thread)
 
 
-def last_word(link: Link, progress: OnProgress) -> Any:
+def last_word(link: Link, progress: OnProgress, may_stop: bool = True) -> Any:
     """What the child returns or raises. If it dies: its last draft, or ``Died``."""
     try:
         return link.result(progress)
+    except KeyboardInterrupt:
+        if not (may_stop and link.activity == STOPPABLE):
+            raise
+        link.send(KeyboardInterrupt())
+        return last_word(link, progress, may_stop=False)
     except Died as death:
         if link.draft is None:
             raise Died(f"{death} while {link.activity.lower()}") from None

@@ -10,7 +10,7 @@ import psutil
 
 from opcheck.support import debug
 from opcheck.support.errors import root_cause
-from opcheck.support.progress import OnProgress, no_progress
+from opcheck.support.progress import STOPPABLE, OnProgress, no_progress
 
 _PROGRESS_SECONDS = 0.1
 # A lock that another thread held at the fork stays locked in the child.
@@ -41,6 +41,8 @@ class Link:
         if activity != self._shown[0] or now > self._shown[1] + _PROGRESS_SECONDS:
             self._shown = activity, now
             self.send(("progress", (activity, done, total)))
+            if activity == STOPPABLE and self._reader.poll():
+                raise self.receive()
 
     def send(self, message: Any) -> None:
         # A dead child is reported by the wait that follows.

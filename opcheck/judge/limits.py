@@ -109,6 +109,25 @@ ADDITIVE_MASK = -1e4
 ROUNDED_MASK = 0.9 * ADDITIVE_MASK
 """Value: half precision may have rounded such a mask towards zero."""
 
+# --- Agreement on the user's own inputs -------------------------------------------------------
+
+AGREEMENT = (0.95, 0.99)
+"""Shares of the answers, for an error and a warning: most would ship one change in a hundred."""
+KL = (0.15, 0.05)
+"""Nats per token, for an error and a warning: good 4-bit models have 0.03 to 0.07, 2-bit 0.3."""
+LARGEST_KL = 100.0
+"""Nats: one token that a file rules out entirely must not make the mean infinite."""
+ENOUGH_INPUTS = 30
+"""Inputs: with fewer, a single changed answer is nearly an error, so decibels have to decide."""
+EMBEDDING_STEP = 32
+"""Elements: the width of an embedding is a multiple of this, and a number of classes rarely is."""
+BOX_SCORE, BOX_OVERLAP = 0.25, 0.5
+"""The usual least score of a detection that is shown, and the usual IoU of two that are one."""
+MOST_BOXES = 300
+"""Boxes of one image: as many as detectors keep."""
+METRIC_SLACK = 1e-4
+"""Absolute: a cosine in float32 may come out a little over 1."""
+
 # --- The inputs that are tried ----------------------------------------------------------------
 
 REPEATED_CALLS, REPEATING_SECONDS = 64, 1.0

@@ -11,6 +11,7 @@ from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import DEFAULT_PROBES
 from opcheck.exporter import compat
+from opcheck.inputs.data.source import Data
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
 from opcheck.locate.blockers import Blocker, Kind
@@ -88,7 +89,9 @@ def _find_cure(
                 raise Refused("it does not pass the check")
             return trial
 
-        build = Build(subject, inputs=(*options.inputs, *failing_sizes(subject, failures)))
+        build = Build(
+            subject, inputs=(*Data.of(options.inputs).first, *failing_sizes(subject, failures))
+        )
         export = Export(Builder(subject), checked, blocked)
         first = Trial(build, tools, record.report(), failures[:1], export=export)
         first.blockers = lambda: blockers

@@ -17,6 +17,7 @@ from opcheck.checks.pipeline import Checked, check_export
 from opcheck.checks.record import RunRecord
 from opcheck.exporter import saving
 from opcheck.exporter.private import pytree
+from opcheck.inputs.data.source import Data
 from opcheck.isolation.forking import isolated
 from opcheck.judge.outcome import Differs
 from opcheck.locate import blockers
@@ -69,7 +70,8 @@ class ExportCheck:
         model = ir.load(trial.file)
         for edit in build.edits:
             edit(model)
-        users = replace(build, subject=self._subject, inputs=tuple(self._tools.options.inputs))
+        inputs = tuple(Data.of(self._tools.options.inputs))
+        users = replace(build, subject=self._subject, inputs=inputs)
         return self._on(
             tools, replace(users, file=self._tools.save(model), changes=trial.changes, edits=())
         )

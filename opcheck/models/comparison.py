@@ -12,6 +12,7 @@ from opcheck.config.options import Options
 from opcheck.judge import limits
 from opcheck.judge.case import Case, Judged, Outputs
 from opcheck.judge.criteria import CRITERIA
+from opcheck.judge.criteria.agreement import Agreement
 from opcheck.judge.criteria.criterion import Traits, Trial
 from opcheck.judge.model import Noise, gravest
 from opcheck.judge.outcome import Differs, Inconclusive, Outcome
@@ -47,14 +48,19 @@ class Comparison:
         """``select`` picks the model's outputs from the reference's, in the model's order."""
         self.reference, self.traits, self.options, self._select = reference, traits, options, select
         self.criteria = [criterion(traits, options) for criterion in CRITERIA]
+        self.agreement = next(each for each in self.criteria if isinstance(each, Agreement))
         self.computed_in = next(filter(None, map(_HINTED.get, runtime_settings.values())), None)
         self._measured: _Measured | None = None
 
     def expected(self, case: Case) -> Outputs:
         return self._select(self.reference.expected(case))
 
-    def judge(self, case: Case, model: Model) -> Judged:
-        """Leaves no mark on the verdict."""
+    def begin(self, head: Sequence[Case], is_long: bool) -> None:
+        """With the first of the user's cases, and whether there are enough to judge by."""
+        self.agreement.begin([(case, self.expected(case)) for case in head], is_long)
+
+    def judge(self, case: Case, model: Model, in_haste: bool = False) -> Judged:
+        """Leaves no mark on the verdict. ``in_haste``, it does not measure what rounding may do."""
         expected, actual = self.expected(case), model.run(case.inputs)
         if isinstance(actual, Differs):
             return Judged.of(case, actual)
@@ -67,7 +73,7 @@ class Comparison:
             case,
             _read(case, actual),
             _read(case, expected),
-            measured.perturbed,
+            tuple if in_haste else measured.perturbed,
             measured.draws,
             functools.partial(model.run, case.inputs),
         )
@@ -77,7 +83,7 @@ class Comparison:
             if outputs := [at for at in left if at in taken]:
                 left = [at for at in left if at not in taken]
                 parts.append(criterion.judge(trial, outputs))
-        return _together(case, parts)
+        return self.agreement.scored(trial, _together(case, parts))
 
     def observe(self, judged: Judged) -> None:
         for criterion in self.criteria:

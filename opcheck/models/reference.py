@@ -52,6 +52,9 @@ class Reference(ABC):
             answers = self._answer_each([case.inputs for case in cases], cases[0].origin, recipe)
             self._answers.update(zip(cases, answers, strict=True))
 
+    def knows(self, case: Case) -> bool:
+        return case in self._answers
+
     def answer(self, case: Case) -> Answer:
         if case not in self._answers:
             self.prepare([case])
@@ -96,7 +99,7 @@ class Reference(ABC):
     def expected(self, case: Case) -> Outputs:
         """Raises ``InputError`` if the reference does not accept the case."""
         if isinstance(outputs := self.answer(case).outputs, Differs):
-            name = case.trigger.capitalize() or "The example inputs"
+            name = case.trigger[:1].upper() + case.trigger[1:] or "The example inputs"
             cause = outputs.quoted_error or outputs.detail
             raise InputError(f"{name}: the model itself raises {cause}")
         return outputs

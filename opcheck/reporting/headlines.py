@@ -136,6 +136,8 @@ def _verdict(run: Run) -> str:
             return "bad input"
         case 3:
             return "the check is incomplete, because opcheck itself failed"
+    if run.interrupted:
+        return "interrupted, with no fault found so far"
     if run.unfinished:
         return "the check did not finish"
     return "too little was checked" if run.coverage else "nothing was checked"
@@ -166,6 +168,11 @@ def _fault_in(run: Run) -> str:
         return "not every fault could be mended"
     if any(result.rule_id == rules.EXPORT_FAILED.id for result in counting):
         return "the export fails"
+    found = {
+        each.rule_id for result in counting for each in result.findings if each.level == "error"
+    }
+    if found - {rules.COSTLY_LAYER.id} == {rules.ANSWERS_CHANGE.id}:
+        return "the file changes too many answers to ship"
     return f"the {'file' if run.file else 'export'} is wrong"
 
 

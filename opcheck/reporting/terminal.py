@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opcheck.reporting import headlines, outcomes, summary, tables
+from opcheck.reporting import agreement, headlines, outcomes, summary, tables
 from opcheck.reporting.ansi import Line, line, print_lines
 from opcheck.reporting.summary import Group, counted, some
 from opcheck.results import messages, steps
+from opcheck.results.agreement import Agreement
 from opcheck.results.base import Location
 from opcheck.results.mending import Mending
 from opcheck.results.precision import PrecisionLoss
@@ -16,6 +17,7 @@ from opcheck.results.records import Run
 from opcheck.support.paths import inside
 
 _MOST_LISTED = 3
+_MOST_ANSWERS = 5
 _MOST_LINES_OF_A_FAIL = 24
 _LABELS = {
     "error": ("FAIL", "bold red"),
@@ -44,6 +46,8 @@ def _lines(runs: Sequence[Run]) -> Iterator[Line]:
         if run.mending and not run.sweep:
             yield from _mended_lines(run.mending, run.root)
         yield from _finding_lines(run)
+        if run.agreement and run.agreement.answers:
+            yield from _worst_lines(run.agreement)
         if run.precision:
             yield from _precision_lines(run.precision, run)
         yield from _closing_lines(run)
@@ -88,6 +92,9 @@ def _closing_lines(run: Run) -> Iterator[Line]:
         colour = "yellow"
     whose = f"{headlines.name_of(run)} on {run.runtime}"
     yield line(f"{whose}: {headlines.conclusion(run)}", f"bold {colour}")
+    if found := run.agreement:
+        yield line(f"Agreement: {agreement.figure(found)}.", "bold")
+        yield line(agreement.details(found))
     yield line(headlines.coverage_sentence(run))
     yield from map(line, steps.in_words(run.steps) if run.steps else ())
     for note in summary.notes(run):
@@ -172,8 +179,21 @@ def _mended_lines(mending: Mending, root: str) -> Iterator[Line]:
         yield _BLANK
 
 
+def _worst_lines(found: Agreement) -> Iterator[Line]:
+    rows = [agreement.HEADINGS, *map(agreement.row, found.answers[:_MOST_ANSWERS])]
+    heading, *rest = tables.aligned(rows)
+    yield line(heading, "bold")
+    yield from map(line, rest)
+    if found.replay_command:
+        yield line(f"To replay them: {found.replay_command}")
+    elif found.reproduction:
+        yield line(f"To replay them, give as the inputs {found.reproduction}, beside the log.")
+    yield _BLANK
+
+
 def _precision_lines(loss: PrecisionLoss, run: Run) -> Iterator[Line]:
-    yield line(f"The file uses {loss.kind}. Signal over noise, by output:", "bold")
+    where = " on your inputs" if run.agreement else ""
+    yield line(f"The file uses {loss.kind}. Signal over noise{where}, by output:", "bold")
     rows = [[f"  {output.name}", outcomes.output_noise(output)] for output in loss.outputs]
     yield from map(line, tables.aligned(rows))
     if layers := outcomes.costliest(loss):

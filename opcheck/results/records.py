@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from opcheck.results.agreement import Agreement
 from opcheck.results.base import Location, Number, Record
 from opcheck.results.cures import Cure, SizePattern
 from opcheck.results.mending import Mending
@@ -226,6 +227,9 @@ class Run(Record, frozen=True, kw_only=True):
     """For each dynamic dimension, the sizes at which the whole model was compared."""
     fix_command: str = ""
     """The ``opcheck fix`` command to try, where the run came from a command."""
+    interrupted: bool = False
+    """Whether Ctrl-C ended the user's inputs early."""
+    agreement: Agreement | None = None
     precision: PrecisionLoss | None = None
     steps: Steps | None = None
     """Of a model that has state."""
@@ -290,6 +294,8 @@ class Run(Record, frozen=True, kw_only=True):
         if self.errors:
             return 3
         compared = self.omitted_passes or any(r.verdict != "bypass" for r in self.results)
+        if self.interrupted:
+            return 4
         if self.mending and not (self.whole_model and self.whole_model.compared_on):
             return 4
         unchecked = self.unfinished or self.not_compared or not compared or not self.coverage

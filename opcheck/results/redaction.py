@@ -17,6 +17,7 @@ REDACTED = "redacted"
 _EMPTIED = {
     *("code", "new_code", "snippet", "arguments", "onnx", "texts"),
     *("elements", "reproduction", "reproduction_note", "refused"),
+    *("text", "expected_answer", "actual_answer", "replay_command"),
 }
 _QUOTED = {"quoted_error", "attribution_error", "input_error"}
 _EXCEPTION_CLASS = re.compile(r"[A-Z]\w*(?:Error|Exception|Node|Unsupported)(?=:|$)")

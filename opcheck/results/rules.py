@@ -227,6 +227,14 @@ TOO_NOISY = _rule(
     "The float16 or quantized file loses too much",
     "Keep the costliest layers in a wider type, or run opcheck fix. --min-snr sets the limit.",
 )
+ANSWERS_CHANGE = _rule(
+    2040,
+    "answers-change",
+    "error",
+    "The file changes too many answers on your inputs",
+    "Run opcheck fix with the same inputs, which finds the smallest file that changes few enough."
+    " --min-agreement sets the limit.",
+)
 UNREADABLE = _rule(
     2030,
     "unreadable-format",

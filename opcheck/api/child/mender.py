@@ -9,6 +9,7 @@ from opcheck.api.child.checker import module_to_keep, subject_of
 from opcheck.api.targets import Target
 from opcheck.config.options import Options
 from opcheck.exporter import compat
+from opcheck.inputs.data.source import Data
 from opcheck.isolation.forking import can_fork
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Copies, Snapshot
@@ -45,7 +46,7 @@ def mend(
                 other, stack.enter_context(Worker(other.runtime, other.runtime_settings))
             )
         check = ExportCheck(subject, str(target.name), target.origin, tools, keep)
-        return mend_export(Build(subject, inputs=tuple(options.inputs)), check, link)
+        return mend_export(Build(subject, inputs=tuple(Data.of(options.inputs))), check, link)
 
 
 def _require_example(subject: Subject) -> None:

@@ -44,7 +44,8 @@ def fix_target(
             return folders.fix_parts(
                 [target, *more], f, own, partial(fix_target, options=options, own=own, also=also)
             )
-        options, *also = map(target.own_options, (options, *also))
+    options = target.own_options(options, is_reread=True)
+    also = [replace(each, inputs=options.inputs) for each in also]
     destination = destination_of(f, source, target.model)
     if source is not None:
         target = target.against(source, Path(f).stem)
@@ -105,7 +106,10 @@ def mended(target: Target, options: Options, file: Path, also: Sequence[Options]
         from opcheck.mend.files import mend_file
 
         report = launch(
-            partial(mend_file, target.file_check(), options, file, also=also), target, options
+            partial(mend_file, target.file_check(), options, file, also=also),
+            target,
+            options,
+            may_stop=False,
         )
         return report, file if file.is_file() else None
     for each in (options, *also):
@@ -117,7 +121,7 @@ def mended(target: Target, options: Options, file: Path, also: Sequence[Options]
 
         return mend(portable, options, file, link, also)
 
-    outcome = launch(work, portable, options)
+    outcome = launch(work, portable, options, may_stop=False)
     return (require_good_input(outcome), None) if isinstance(outcome, Report) else outcome
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from opcheck.checks import pitfalls
+from opcheck.checks.agreement import enter_agreement
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
@@ -97,8 +98,12 @@ class Examination:
     def run(self) -> PrecisionLoss | None:
         comparison, record, cases, model = self.comparison, self._record, self.cases, self.model
         self._progress("Comparing the whole file", 0, None)
-        real = itertools.chain([cases.example], cases.user())
+        comparison.expected(cases.example)
+        stream = cases.stream(self._progress)
+        comparison.begin(stream.head, stream.is_long)
+        real = itertools.chain([cases.example], stream)
         model.check(real, itertools.chain(cases.ordinary(), cases.unusual()), self._courses)
+        enter_agreement(record, comparison, stream)
         model.find_sizes_that_work(cases)
         self._add_pitfalls()
         model.failures += map(pitfalls.unreadable, self._obstacles)
@@ -107,7 +112,8 @@ class Examination:
         stretches, layers = (first.stretches, first.layers) if first else ((), ())
         if first and (remark := loss_in_the_runtime(comparison, first)):
             record.caveats.append(remark)
-        if ratios := example.ratios[:_MOST_NAMED]:
+        overall = comparison.overall(example)
+        if ratios := overall[:_MOST_NAMED]:
             listed = ", ".join(f"{ratio.name} {ratio.db:.1f} dB" for ratio in ratios)
             model.remarks[
                 f"Signal-to-noise ratio: {listed}. {ranking_in_words(layers)}".strip()
@@ -123,7 +129,7 @@ class Examination:
         )
         record.graph = verdicts.graph_of(self._file, first.walk if first else None, record.results)
         model.enter_result(cases)
-        return precision_loss(comparison, example, layers)
+        return precision_loss(comparison, overall, layers)
 
     def _add_pitfalls(self) -> None:
         comparison, cases, model = self.comparison, self.cases, self.model

@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
+from opcheck.inputs.data.fitting import first_inputs
+from opcheck.inputs.data.source import Data
 from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
@@ -68,8 +70,10 @@ class Sides:
             )
         given = request.kwargs or request.args
         if given is None or (isinstance(given, tuple | list | dict) and not given):
-            given = next(iter(options.inputs), None)
+            given = None
         file = self.file if request.is_against_itself else OnnxFile(request.reference)
+        if given is None and options.has_inputs:
+            given = first_inputs(Data.of(options.inputs), file)
         return self.onnx_reference(_with_tensors_out(file), given)
 
     def onnx_reference(self, file: OnnxFile, given: object) -> OnnxReference:

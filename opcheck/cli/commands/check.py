@@ -1,12 +1,13 @@
 """``opcheck check``"""
 
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from opcheck.api.launch import check_target, require_good_input
 from opcheck.cli.delivery import Delivery
-from opcheck.cli.fix_command import with_fix_command
+from opcheck.cli.fix_command import with_fix_command, with_replay_command
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
@@ -28,6 +29,8 @@ def check(
     delivery = Delivery(outputs, regression, default_log("model"), reads=[target, given.inputs])
     loaded, each_runtime = given.load(target, checking.options(delivery.options))
     report = require_good_input(check_target(loaded, *each_runtime))
+    words = ["check", target, *replace(given, inputs=None).words]
+    report = with_replay_command(report, words, outputs.output or default_log("model"), checking)
     source = ["--from", target] if isinstance(loaded.model, Path) else []
     arguments = [target, *source, *given.words]
     report = with_fix_command(report, arguments, checking)

@@ -1,5 +1,6 @@
 """``opcheck compare``"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from opcheck.api.launch import check_target, require_good_input
 from opcheck.cli.delivery import Delivery
-from opcheck.cli.fix_command import with_fix_command
+from opcheck.cli.fix_command import with_fix_command, with_replay_command
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.cli.flags.outputs import OutputFlags
 from opcheck.cli.flags.review import RegressionFlags
@@ -28,5 +29,7 @@ def compare(
     delivery = Delivery(outputs, regression, log, reads=[reference, file, given.inputs])
     loaded, each_runtime = given.load(reference, checking.options(delivery.options))
     report = require_good_input(check_target(loaded.against(file), *each_runtime))
+    words = ["compare", reference, str(file), *replace(given, inputs=None).words]
+    report = with_replay_command(report, words, outputs.output or log, checking)
     arguments = [reference, "--from", str(file), *given.words]
     raise typer.Exit(delivery.finish(with_fix_command(report, arguments, checking), partial=True))

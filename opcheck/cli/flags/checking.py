@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+from opcheck.api.targets import function_named
 from opcheck.cli.flags.groups import flag
 from opcheck.config.options import THOROUGH_PROBES, Options, Tolerance
 from opcheck.runtimes import registry as catalogue
@@ -11,8 +12,8 @@ from opcheck.support.errors import InputError
 InputsFlag = Annotated[
     str | None,
     flag(
-        "Further inputs: a function that returns a list of input sets, or arrays by name.",
-        metavar="FILE.py:FUNCTION|FILE.npz",
+        "Real inputs: a folder, a .npz, .npy, .pt, .txt or .jsonl file, or file.py:function.",
+        metavar="DATA",
     ),
 ]
 
@@ -59,6 +60,14 @@ class CheckFlags:
         float | None,
         flag("Accept a file that differs, down to this signal-to-noise ratio.", metavar="DB"),
     ] = None
+    min_agreement: Annotated[
+        float | None,
+        flag("The least share of --inputs whose answer a narrow file must keep.", metavar="0..1"),
+    ] = None
+    metric: Annotated[
+        str | None,
+        flag("Measures that: label, cosine, variance or file.py:function.", metavar="NAME"),
+    ] = None
     map_input: Annotated[
         list[str] | None,
         flag("Pairs a file's input with the reference's. Repeatable.", metavar="NAME=NAME"),
@@ -94,6 +103,8 @@ class CheckFlags:
             "op_tolerances": {**base.op_tolerances, **dict(map(_tolerance, self.tolerance or ()))},
             "providers": self.provider,
             "min_snr_db": self.min_snr,
+            "min_agreement": self.min_agreement,
+            "metric": function_named(name) if ":" in (name := self.metric or "") else self.metric,
             "input_map": {**base.input_map, **dict(map(_pair, self.map_input or ()))},
             "output_map": {**base.output_map, **dict(map(_pair, self.map_output or ()))},
             "state": dict(map(_state, self.state)) if self.state else None,

@@ -1,5 +1,6 @@
 """What it takes for a whole model's outputs to be right."""
 
+from opcheck.judge.criteria.agreement import Agreement
 from opcheck.judge.criteria.criterion import Criterion
 from opcheck.judge.criteria.distribution import Distribution
 from opcheck.judge.criteria.finite import Finite
@@ -9,6 +10,7 @@ from opcheck.judge.criteria.snr import Snr
 CRITERIA: list[type[Criterion]] = [
     Finite,
     Distribution,
+    Agreement,
     Snr,
     Rounding,
 ]

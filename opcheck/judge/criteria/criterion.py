@@ -1,8 +1,8 @@
 """What a criterion gets, and what it gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -27,6 +27,12 @@ class Traits:
     ranked: Collection[int] = ()
     """Chosen by a ranking, whose near ties rounding shuffles."""
     mask_inputs: Collection[int] = ()
+    hints: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """What else tells what an output is, surest first: names, and the last op that computes it."""
+    vocabularies: Collection[int] = ()
+    """The numbers of rows of the tables that an input is looked up in."""
+    labels: Mapping[int, str] = field(default_factory=dict)
+    """The names of the classes."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A file and its reference, paired: judging the whole file, and lining it up."""
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +31,7 @@ from opcheck.runtimes.protocol import Optimization
 from opcheck.support.progress import OnProgress
 
 _SLACK_OF_A_RIGHT_FILE = 1e-3
+_TELLING = ("Softmax", "Sigmoid", "Tanh", "Normalization", "Pool", "Conv", "MatMul", "Gemm")
 _PRODUCTS = ("linear", "conv", "mm", "matmul")
 
 
@@ -73,6 +76,14 @@ class FileComparison(Comparison):
         found = self._snr.ratios(case, self.expected(case), list(actual))
         return [ratio for at, ratio in enumerate(found) if at not in self.traits.random]
 
+    def overall(self, example: Judged) -> list[snr.Ratio]:
+        """The ratios over all the user's inputs, or else on the example."""
+        own = {ratio.name: ratio for ratio in example.ratios}
+        for name, db in self.agreement.totals.dbs.items():
+            is_lost = name in own and own[name].has_lost_channel
+            own[name] = replace(own[name], db=db) if is_lost else snr.Ratio(name, db)
+        return list(own.values())
+
     def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
         inputs = judged.case.inputs
         trace, feeds = self._trace(inputs), self.pairing.feeds(inputs)
@@ -112,6 +123,8 @@ def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
     def positions(values: set[str]) -> set[int]:
         return {at for at, name in enumerate(names) if name in values}
 
+    module = getattr(reference, "model", None)
+    task, labels = type(module).__name__, getattr(getattr(module, "config", None), "id2label", None)
     own = {at: name for name, at in pairing.inputs.items()}
     inputs = (f"{name} {own.get(at)}".lower() for at, name in enumerate(reference.input_names))
     return Traits(
@@ -121,4 +134,27 @@ def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
         random=positions(file.downstream(lambda node: node.is_random)),
         ranked=positions(file.downstream(lambda n: n.op_type in ("TopK", "NonMaxSuppression"))),
         mask_inputs=[at for at, name in enumerate(inputs) if "mask" in name],
+        hints={
+            at: [reference.output_names[pairing.outputs[name]], *_made_by(file, name), task]
+            for at, name in enumerate(names)
+        },
+        vocabularies={
+            table.shape.numpy()[0]
+            for node in file.nodes
+            if node.op_type.startswith("Gather") and node.input(1) not in file.fixed
+            for source in file.behind([node.input(0)], lambda name: False) or [node]
+            if (table := file.stored.get(source.input(0))) is not None and len(table.shape) == 2
+        },
+        labels=labels if isinstance(labels, dict) else {},
     )
+
+
+def _made_by(file: OnnxFile, name: str) -> list[str]:
+    """The last op that shapes an output, and the module that its name has."""
+    while node := file.producers.get(name):
+        kind = next(filter(node.op_type.__contains__, _TELLING), "")
+        if kind:
+            return [kind, *(part for part in re.split("[/.]", node.name)[-3:-1])]
+        computed = (each for each in node.inputs if each not in file.fixed)
+        name = next(computed, "")
+    return []

@@ -15,6 +15,7 @@ from opcheck.locate.file.fusion import wrongly_optimized
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.stretches import Stretch, inner_stretches, principal_of
 from opcheck.locate.file.walk import Walk
+from opcheck.models.model import Model
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import rules
@@ -26,7 +27,7 @@ Grade = Callable[[Sequence[Ratio]], float]
 Ranks = Literal["always", "for blame", "never"]
 """When the narrow layers are ranked."""
 
-_MUCH_DB = 6
+_MUCH_DB, _FAR_DB = 6, 20
 
 EVIDENCE = {
     "runtime-optimizer": "The file is right with the runtime's optimizations switched off.",
@@ -58,13 +59,24 @@ def stage_of(comparison: FileComparison, judged: Judged, plain: Callable[[], Pie
     # Whether an overflow shows depends on where the runtime happens to round to float16.
     if comparison.kind == "float16" and lowest_grade(judged.ratios) == -float("inf"):
         return "file"
+
+    def is_right(model: Model) -> bool:
+        other = comparison.judge(judged.case, model)
+        if not (
+            isinstance(judged.outcome, Differs) and judged.outcome.rule is rules.ANSWERS_CHANGE
+        ):
+            return other.level == "none"
+        own = comparison.judge(judged.case, comparison.model())  # No one case has this fault.
+        return (
+            bool(other.ratios) and lowest_grade(other.ratios) > lowest_grade(own.ratios) + _FAR_DB
+        )
+
     has_levels = comparison.runner.worker.describe().lower_optimizations
-    if has_levels and comparison.judge(judged.case, comparison.model("none")).level == "none":
+    if has_levels and is_right(comparison.model("none")):
         return "runtime-optimizer"
     if comparison.is_plain:
         return "file"
-    is_right = comparison.judge(judged.case, comparison.model("none", plain())).level == "none"
-    return "runtime" if is_right else "file"
+    return "runtime" if is_right(comparison.model("none", plain())) else "file"
 
 
 def diagnose(

@@ -5,12 +5,21 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs
+from opcheck.judge.snr import Ratio
 from opcheck.locate.failure import Failure, add_failure
 from opcheck.locate.file.choices import settled
 from opcheck.locate.file.comparison import FileComparison
-from opcheck.locate.file.diagnosis import EVIDENCE, Diagnosis, Ranks, diagnose, stage_of
+from opcheck.locate.file.diagnosis import (
+    EVIDENCE,
+    Diagnosis,
+    Ranks,
+    diagnose,
+    lowest_grade,
+    stage_of,
+)
 from opcheck.locate.file.faults import Fault
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.locator import Notebook, gravest_first
@@ -83,18 +92,24 @@ class FileLocator:
         return [*self._wrong_nodes(failures), *failures, *([crossed] if crossed else [])]
 
     def _diagnose(self, judged: Sequence[Judged], failed: Judged | None, stage: str) -> None:
-        """The example, the gravest failure, and the user's inputs where they may overflow."""
+        """The example, the gravest failure, and the user's inputs that may hide a fault."""
         comparison, example = self._comparison, judged[0]
         own_stage = stage if example is failed else "file"
         first = diagnose(
             comparison, example, own_stage, self._plain, self._progress, ranks=self._ranks
         )
         self.diagnoses.append(first)
+        heard = [each for each in judged[1:] if each.case.sources and each.ratios]
+        heard.sort(key=lambda each: lowest_grade(each.ratios))
+        grades = [lowest_grade(each.ratios) for each in heard]
+        stands_out = heard and grades[0] < grades[len(grades) // 2] - limits.CLEARLY_NEARER_DB
         for each in judged[1:]:
             common = self._plain, self._progress, first
             if each is failed:
                 self.diagnoses.append(diagnose(comparison, each, stage, *common, self._ranks))
-            elif each.case.probe == "user" and comparison.kind in narrow.HALVES:
+            elif (each.case.sources and comparison.kind in narrow.HALVES) or (
+                stands_out and not failed and each is heard[0]
+            ):
                 self.diagnoses.append(diagnose(comparison, each, "file", *common, "never"))
 
     def _faults(self, baked_lines: Sequence[Location]) -> list[Fault]:
@@ -138,9 +153,9 @@ def _caused_by(fault: Fault, lines: Sequence[Location]) -> Fault:
 
 
 def precision_loss(
-    comparison: FileComparison, example: Judged, layers: Sequence[Layer]
+    comparison: FileComparison, ratios: Sequence[Ratio], layers: Sequence[Layer]
 ) -> PrecisionLoss | None:
-    if not comparison.kind or not (example.ratios or layers):
+    if not comparison.kind or not (ratios or layers):
         return None
     costs = tuple(
         LayerCost(
@@ -152,7 +167,7 @@ def precision_loss(
         for layer in layers
         if layer.measured
     )
-    outputs = tuple(ratio.record() for ratio in example.ratios)
+    outputs = tuple(ratio.record() for ratio in ratios)
     return PrecisionLoss(kind=comparison.kind, outputs=outputs, layers=costs)
 
 
@@ -166,7 +181,8 @@ def _finding(
     outcome, case = judged.outcome, judged.case
     assert isinstance(outcome, Differs)
     rule = rules.MODEL_ERROR if judged.failure else rules.MODEL_MISMATCH
-    rule = outcome.rule if outcome.rule in (rules.TOO_NOISY, rules.RANDOMNESS_LOST) else rule
+    own_rules = rules.TOO_NOISY, rules.ANSWERS_CHANGE, rules.RANDOMNESS_LOST
+    rule = outcome.rule if outcome.rule in own_rules else rule
     faults = (
         [f for f in diagnosis.faults if f.finding.level in (judged.level, "error")]
         if diagnosis

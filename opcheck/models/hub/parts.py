@@ -37,8 +37,10 @@ class Part:
     caveat: str = ""
 
     def own_inputs(self, inputs: Inputs) -> Inputs:
+        if not isinstance(inputs, dict):
+            raise InputError("each input set of an hf: model is a dict of its keyword arguments")
         try:
-            return self.inputs_from(dict(inputs))
+            return self.inputs_from({k: v for k, v in inputs.items() if not k.startswith("label")})
         except Exception as error:
             raise InputError(
                 f"An input set does not fit {self.name}: {root_cause(error)}"

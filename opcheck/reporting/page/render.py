@@ -8,7 +8,7 @@ from importlib import resources
 
 import jinja2
 
-from opcheck.reporting import grids, headlines, outcomes, summary
+from opcheck.reporting import agreement, grids, headlines, outcomes, summary
 from opcheck.reporting.ansi import encodable
 from opcheck.reporting.page import answer, cards, evidence, explorer
 from opcheck.reporting.picture.labels import file_and_line
@@ -31,6 +31,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.globals.update(
     STAGES=STAGES,
+    agreements=agreement,
     answers=answer,
     file_and_line=file_and_line,
     headlines=headlines,
