@@ -6,6 +6,7 @@ from opcheck.reporting.summary import counted, shortened
 from opcheck.results.agreement import Agreement, ChangedAnswer
 
 _LONGEST_TEXT = 48
+_FEW = "No answer changes.", "One answer changes."
 
 
 def share(value: float) -> str:
@@ -24,7 +25,7 @@ def figure(agreement: Agreement) -> str:
 def details(agreement: Agreement) -> str:
     words = []
     if (changed := agreement.changed) is not None:
-        words.append(f"{counted(changed, 'answer')} change{'s' * (changed == 1)}.")
+        words.append(f"{changed:,} answers change." if changed > 1 else _FEW[changed])
     if agreement.kl is not None:
         words.append(f"The mean KL is {float(agreement.kl):.3g}.")
     words.append(f"With 95% confidence it is at least {share(agreement.low)}.")

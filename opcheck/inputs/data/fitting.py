@@ -180,8 +180,9 @@ def first_inputs(data: Data, file: OnnxFile) -> list[Any] | None:
         if isinstance(given, list | tuple) and [type(each) for each in given] == [dict]:
             [given] = given
         if not isinstance(given, Mapping) or given.keys() != set(names):
-            has = list(given) if isinstance(given, Mapping) else "another number of them"
-            raise InputError(f"{file.path} takes the inputs {names}, and it has {has}")
+            has = list(given) if isinstance(given, Mapping) else []
+            lacks = [name for name in names if name not in has]
+            raise InputError(f"it lacks {lacks}, and has {has or 'another number of values'}")
         return [given[name] for name in names]
 
     def is_dynamic(leaf: int, axis: int) -> bool:
