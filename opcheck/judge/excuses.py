@@ -36,6 +36,11 @@ class Excuse(Enum):
     UNSTABLE_SIZE = "A size that the data decides changes as much when PyTorch rounds otherwise."
     FLIPPED_CHOICE = "Rounding flips a choice, such as an argmax, and all that follows it is right."
 
+    # A stretch of a narrow file
+    NARROW_ROUNDING = "The stretch moves as far when its narrow numbers are rounded otherwise."
+    MOVED_SCALE = "A scale or a bias was moved into the next layer, which undoes the difference."
+    HARMLESS_STRETCH = "The stretch differs in a way that no output shows, as before a norm."
+
     # Both
     USER_TOLERANCE = "The difference is within the rtol and atol that the user gave."
 

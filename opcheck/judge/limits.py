@@ -209,10 +209,16 @@ TIMES_REGRIDDED = 3
 """Times the movement: tuned weights are further from the reference's than the nearest step."""
 FEW_ELEMENTS = 2
 """Over the root of the number of elements, added to 1: the movement of a few is a rough guess."""
-OFFSET_SHARE = 0.6
+UNDONE_SHARE = 0.6
 """Share of its error that may stay on the file's own inputs, if it undoes an earlier scaling."""
 UNDERFLOWING_SIZE = 1e-30
 """Norm of a value: below it, a product of scales leaves the range of float32."""
+MOST_MADE_UP_ELEMENTS = 50_000_000
+"""Elements of inputs made from declared shapes: two 4K frames. A check holds many copies."""
+MOST_OFFSET = 7
+"""Times a layer's output, added to it: so that the clamps after it are reached."""
+WRONG_ON_OFFSETS = 1e-2
+"""Relative error of a clamp on such values: far above what float32 makes of them."""
 HARMLESS_DB = 60
 """Decibels at the outputs: a stretch that costs less than float32's allowance is no fault."""
 

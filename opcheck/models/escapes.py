@@ -47,6 +47,31 @@ def baked_lines(reference: ModuleReference, failing: Sequence[Any]) -> list[Loca
     return [line for line in lines if values_at(line, after) not in ([], values_at(line, before))]
 
 
+def traced_outputs(reference: ModuleReference, inputs: Sequence[Any]) -> list[Any] | None:
+    """What a trace of the example gives on other inputs. None if it does not run on them."""
+    try:
+        outputs: list[Any] = reference.call(_replayed, reference.example, inputs, origin="made up")
+    except Exception:
+        return None
+    return outputs
+
+
+def _replayed(
+    runner: ModuleRunner, conditions: Conditions, example: Sequence[Any], inputs: Sequence[Any]
+) -> list[Any]:
+    def run(*traced: Tensor) -> tuple[Tensor, ...]:
+        given = iter(traced)
+        mixed = [next(given) if isinstance(value, Tensor) else value for value in example]
+        return tuple(tensors.tensors_in(runner.run(conditions, mixed)))
+
+    for weight in runner.model.parameters():
+        weight.requires_grad_(False)  # The trace of a function keeps them as constants.
+    with warnings.catch_warnings(action="ignore"):
+        own = tuple(tensors.tensors_in(list(example)))
+        trace: Any = torch.jit._trace.trace(run, own, check_trace=False)
+    return tensors.tensors_in(trace(*tensors.tensors_in(list(inputs))))
+
+
 def size_thresholds(reference: ModuleReference) -> list[tuple[int, int]]:
     """Where Python compares a size with a number: that size in the example, and the number."""
     try:

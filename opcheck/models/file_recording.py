@@ -24,11 +24,9 @@ class FileRecorder:
     def __init__(self, trace: Trace, weights: dict[str, ir.TensorProtocol], most_bytes: float):
         self._trace, self._weights, self._room = trace, weights, most_bytes
 
-    def record(
-        self, runner: PieceRunner, values: dict[str, Array], entries: dict[str, Entry]
-    ) -> None:
+    def record(self, stepper: Stepper, values: dict[str, Array], entries: dict[str, Entry]) -> None:
         """Both begin with the inputs, and end with all values."""
-        stepper = Stepper(runner)
+        runner = stepper.runner
         for node in filter(stepper.runs_alone, runner.file.nodes):
             outputs = stepper.run(node, values, {}).outputs
             if not outputs:
@@ -66,7 +64,7 @@ class FileRecorder:
                     Entry(turn.own[name], node.op, [whole], reach=whole.reach)
                 )
             last_values, last = own_values | dict(turn.own), own
-            self.record(runner.on(turn.file), last_values, last)
+            self.record(Stepper(runner.on(turn.file)), last_values, last)
             results[:] = (last[name] for name in turn.file.output_names if name in last)
             return last_values
 

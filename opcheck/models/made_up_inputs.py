@@ -1,5 +1,6 @@
 """Inputs for a file that comes with none, from what it declares."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,19 +8,19 @@ import onnx_ir as ir
 import torch
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape, name_of
 from opcheck.support.errors import InputError
 
 _BATCH_AND_OTHER_SIZES = ((2, 16), (1, 64), (1, 224), (1, 1))
-_MOST_ELEMENTS = 500_000_000
 
 
 def inputs_from_shapes(file: OnnxFile, generator: torch.Generator) -> Iterator[list[torch.Tensor]]:
     """Candidates: take the first on which the file runs."""
     for batch, other in _BATCH_AND_OTHER_SIZES:
         named: dict[str, int] = {}
-        inputs = []
+        shapes = []
         for value in file.inputs:
             declared = declared_shape(value)
             if declared is None or value.dtype == ir.DataType.STRING:
@@ -32,10 +33,16 @@ def inputs_from_shapes(file: OnnxFile, generator: torch.Generator) -> Iterator[l
                 free = other if axis else batch
                 known = named.setdefault(size, free) if size and isinstance(size, str) else free
                 shape.append(size if isinstance(size, int) else known)
-            if np.prod(shape, dtype=float) > _MOST_ELEMENTS:
-                raise InputError(f"The input {value.name!r} is too large to make up: {shape}.")
-            inputs.append(_values(file, value, shape, generator))
-        yield inputs
+            shapes.append(shape)
+        if (count := sum(map(math.prod, shapes))) > limits.MOST_MADE_UP_ELEMENTS:
+            if (batch, other) != _BATCH_AND_OTHER_SIZES[-1]:
+                continue
+            raise InputError(
+                f"The inputs of {file.path} have {count:,} elements, and opcheck makes up"
+                f" {limits.MOST_MADE_UP_ELEMENTS:,} at most. Give inputs with --inputs, or as args."
+            )
+        pairs = zip(file.inputs, shapes, strict=True)
+        yield [_values(file, value, shape, generator) for value, shape in pairs]
 
 
 def _values(

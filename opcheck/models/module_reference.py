@@ -182,8 +182,11 @@ class ModuleReference(Reference):
             )
         return leaves
 
-    def trace(self, inputs: Inputs) -> Trace:
-        recording: Recording = self.call(_record, inputs, self._options.memory_limit_gb * 1e9)
+    def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
+        by_key = {entry.key: error for entry, error in (errors or {}).items()}
+        recording: Recording = self.call(
+            _record, inputs, self._options.memory_limit_gb * 1e9, by_key
+        )
         return recording.as_trace(_weights(self.model))
 
     def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed:
@@ -269,9 +272,14 @@ def _disturbed_steps(
 
 
 def _record(
-    runner: ModuleRunner, conditions: Conditions, inputs: Sequence[Any], most_bytes: float
+    runner: ModuleRunner,
+    conditions: Conditions,
+    inputs: Sequence[Any],
+    most_bytes: float,
+    errors: Mapping[Any, Array],
 ) -> Recording:
     recorder = Recorder(_weights(runner.model), inputs, most_bytes)
+    recorder.errors = errors
     if isinstance(runner.model, Interpreted):
         recorder.place = runner.model.place
     else:

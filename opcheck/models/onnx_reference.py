@@ -25,6 +25,7 @@ from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.editing import Edit
 from opcheck.onnx_graph.file import declared_dtype, name_of
 from opcheck.onnx_graph.pieces import PieceRunner
+from opcheck.onnx_graph.stepping import Stepper
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 from opcheck.support.errors import InputError
 
@@ -109,15 +110,15 @@ class OnnxReference(Reference):
         except (TypeError, ValueError) as error:
             raise InputError(f"it holds something other than arrays of numbers: {error}") from None
 
-    def trace(self, inputs: Sequence[Any]) -> Trace:
+    def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
         trace, values = Trace(), self._feeds(inputs)
         entries: dict[str, Entry] = {}
         for position, name in enumerate(self.input_names):
             entries[name] = trace.add(Entry(values[name], key=name, reach=1 << position))
             trace.inputs[position] = entries[name]
-        FileRecorder(trace, self._weights_by_name, self._most_bytes).record(
-            self._runner, values, entries
-        )
+        offsets = {str(entry.key): error for entry, error in (errors or {}).items()}
+        recorder = FileRecorder(trace, self._weights_by_name, self._most_bytes)
+        recorder.record(Stepper(self._runner, offsets), values, entries)
         for name, output in zip(self.output_names, self._run(inputs), strict=True):
             trace.outputs.append(entries.get(name) or trace.add(Entry(tensors.to_array(output))))
         return trace

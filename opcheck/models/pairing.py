@@ -16,6 +16,7 @@ from opcheck.fx import tensors
 from opcheck.judge.outcome import Differs
 from opcheck.models.model import as_difference
 from opcheck.models.trace import Entry
+from opcheck.onnx_graph import containers
 from opcheck.onnx_graph.arrays import is_float
 from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape, name_of
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -129,17 +130,19 @@ def pair_outputs(
     pairs = by_name(own, names, given, "output")
     # State that the reference keeps inside may have the very values of one of its outputs.
     kept = {f"{value.name}.next" for value in file.optional_inputs if len(own) > len(expected)}
+    # A module has no text to compare with, and another file has it under the same name.
+    texts = {value.name for value in file.outputs if containers.is_text(value)} - pairs.keys()
     wanted = [Entry(tensors.to_array(each)) for each in expected]
 
     def left() -> tuple[list[str], list[int]]:
         positions = [at for at in range(len(expected)) if at not in pairs.values()]
-        return [name for name in own if name not in pairs and name not in kept], positions
+        return [name for name in own if name not in pairs and name not in kept | texts], positions
 
     errors = {
         (name, at): wanted[at].error_of(array)
         for name, array in zip(own, actual or (), strict=False)
         for at in left()[1]
-        if name not in pairs and name not in kept and array.shape == wanted[at].value.shape
+        if name in left()[0] and array.shape == wanted[at].value.shape
         if is_float(array) == is_float(wanted[at].value)
     }
     ranked = sorted(errors, key=lambda pair: (errors[pair], pair[1] != own.index(pair[0])))

@@ -100,6 +100,8 @@ class Recorder(_Counting):
     def __init__(self, weights: Mapping[str, Tensor], inputs: Sequence[Any], most_bytes: float):
         super().__init__()
         self.recording = Recording()
+        self.errors: Mapping[Any, Array] = {}
+        """To add to the outputs of some ops, by their keys."""
         self.place: Callable[[], tuple[str, Location | None]] = self._running_place
         self._room = most_bytes
         self._modules = [""]
@@ -128,7 +130,7 @@ class Recorder(_Counting):
         written = list(_written(func, args, kwargs or {}))
         for tensor in written:
             self._keep_as_it_is(tensor)
-        result = func(*args, **(kwargs or {}))
+        result = _with_errors(func, func(*args, **(kwargs or {})), (op, number), self.errors)
         reach = 0
         for index in () if any(part in op for part in _READ_ONLY_SIZES) else read:
             reach |= self.recording.records[index].reach
@@ -188,20 +190,23 @@ class Injector(_Counting):
     def __init__(self, errors: Mapping[Any, Array]) -> None:
         super().__init__()
         self._errors = errors
-        self._wanted = {key[:2] for key in errors}
 
     def _called(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (call := self.counted(func)) not in self._wanted:
-            return result
-        outputs, structure = pytree.tree_flatten(result)
-        for position, output in enumerate(outputs):
-            error = self._errors.get((*call, position))
-            if error is not None and error.size == output.numel():
-                # A view shares its memory with a value that has other readers.
-                outputs[position] = output.clone() if func.is_view else output
-                outputs[position].add_(tensors.from_array(error).reshape(output.shape).to(output))
-        return pytree.tree_unflatten(outputs, structure)
+        return _with_errors(func, result, self.counted(func), self._errors)
+
+
+def _with_errors(func: Any, result: Any, call: tuple[str, int], errors: Mapping[Any, Array]) -> Any:
+    if not errors:
+        return result
+    outputs, structure = pytree.tree_flatten(result)
+    for position, output in enumerate(outputs):
+        error = errors.get((*call, position))
+        if error is not None and error.size == output.numel():
+            # A view shares its memory with a value that has other readers.
+            outputs[position] = output.clone() if func.is_view else output
+            outputs[position].add_(tensors.from_array(error).reshape(output.shape).to(output))
+    return pytree.tree_unflatten(outputs, structure)
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:

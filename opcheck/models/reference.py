@@ -133,8 +133,8 @@ class Reference(ABC):
         """One of the user's input sets. Raises ``InputError`` if it does not fit."""
 
     @abstractmethod
-    def trace(self, inputs: Inputs) -> Trace:
-        """Every value that it computes."""
+    def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
+        """Every value that it computes, with errors added to those of an earlier trace."""
 
     @abstractmethod
     def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed: ...

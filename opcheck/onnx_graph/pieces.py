@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.onnx_graph import formats, op_kinds, storage
+from opcheck.onnx_graph import containers, formats, op_kinds, storage
 from opcheck.onnx_graph.building import Builder, Rename, unchanged
 from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
@@ -40,7 +40,8 @@ class PieceRunner:
     def run_path(
         self, path: Path, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:
-        return self._ask(str(path), feeds, optimization)
+        """Text, a sequence or a map comes as an array of numbers."""
+        return [containers.as_array(each) for each in self._ask(str(path), feeds, optimization)]
 
     def run(
         self,
@@ -99,11 +100,11 @@ class PieceRunner:
     ) -> list[Array]:
         model = model if self._runtime else formats.as_piece(model, self.worker)
         if storage.weight_bytes(model) < _MOST_BYTES_SENT_WHOLE:
-            return self._ask(storage.serialized(model), feeds, optimization)
+            return _tensors(self._ask(storage.serialized(model), feeds, optimization))
         # The worker would keep hundreds of models that were sent whole.
         path = self.save(model)
         try:
-            return self.run_path(path, feeds, optimization)
+            return _tensors(self._ask(str(path), feeds, optimization))
         finally:
             for each in path.parent.glob(f"{path.name}*"):
                 # Windows keeps a file that the worker has mapped. It goes with the worker's folder.
@@ -114,10 +115,16 @@ class PieceRunner:
         self, model: bytes | str, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:
         dense = feeds and {name: np.require(each, requirements="C") for name, each in feeds.items()}
-        outputs = self.worker.run(
+        return self.worker.run(
             model, dense, timeout=self._timeout, optimization=optimization, runtime=self._runtime
         )
-        return [np.array(output) for output in outputs]
+
+
+def _tensors(outputs: list[Array]) -> list[Array]:
+    """Copies, since the worker's last only until its next run."""
+    if not all(map(containers.is_numeric_array, outputs)):
+        raise RuntimeFailure("error", "its outputs are no tensors of numbers")
+    return [np.array(output) for output in outputs]
 
 
 class _Piece:

@@ -27,7 +27,9 @@ class Step:
 
 
 class Stepper:
-    def __init__(self, runner: PieceRunner) -> None:
+    def __init__(self, runner: PieceRunner, offsets: Mapping[str, Array] | None = None) -> None:
+        """``offsets`` are added to some values as they are made."""
+        self._offsets = offsets or {}
         self.runner = runner
         self.file = file = runner.file
         self.deferred = file.fixed - set(file.output_names)
@@ -100,7 +102,11 @@ class Stepper:
     ) -> dict[str, Array]:
         piece = self.piece(node)
         arrays = self.runner.run(piece, values, node.outputs, typed=typed, widened=widened)
-        return dict(zip(node.outputs, arrays, strict=True))
+        outputs = dict(zip(node.outputs, arrays, strict=True))
+        for name in outputs.keys() & self._offsets:
+            if outputs[name].size == self._offsets[name].size:
+                outputs[name] += self._offsets[name].reshape(outputs[name].shape)
+        return outputs
 
     def _despite_types(self, node: Node, values: Mapping[str, Array]) -> dict[str, Array]:
         """Converters leave types that do not agree. The nodes after such a one deserve a check."""

@@ -128,9 +128,13 @@ class OnnxRuntime:
         except Exception as error:
             raise self._failure(error) from None
 
+        has_containers = any(each.type.startswith(("seq", "map")) for each in session.get_outputs())
+
         def run(feeds: Mapping[str, Array]) -> list[Array]:
             values = {name: _to_ort(array) for name, array in feeds.items()}
             try:
+                if has_containers:
+                    return list(session.run(None, values))
                 outputs = session.run_with_ort_values(None, values)
             except Exception as error:
                 raise self._failure(error) from None

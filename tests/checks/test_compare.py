@@ -364,16 +364,6 @@ def test_a_module_that_reads_its_own_training_flag_is_compared_in_eval_mode():
     assert is_clean(report) and "eval mode" in report.runs[0].caveats[0] and model.training
 
 
-def test_a_sequence_output_is_refused_and_not_blamed():
-    def as_sequence(model):
-        [output] = model.graph.output
-        model.graph.node.append(helper.make_node("SequenceConstruct", [output.name], ["all"]))
-        output.CopyFrom(helper.make_tensor_sequence_value_info("all", onnx.TensorProto.FLOAT, None))
-
-    with pytest.raises(opcheck.InputError, match=r"all of .* is a sequence"):
-        compare(Net(), IMAGE, edited(traced(Net(), IMAGE), as_sequence))
-
-
 @pytest.mark.slow
 def test_a_file_of_over_two_gigabytes_is_compared_and_its_fault_placed():
     tables = (torch.nn.Embedding(550_000, 512) for _ in range(2))

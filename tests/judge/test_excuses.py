@@ -14,6 +14,8 @@ from opcheck.judge.excuses import Excuse, counted_in
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs
+from tests import files
+from tests.locate import test_own_rounding as own_rounding
 from tests.support import aten, check, randn
 
 ROWS = {}
@@ -187,6 +189,29 @@ def argmax_of_near_ties(fault):
 
     table = {aten.exp.default: last_digits}
     return check(lambda x: x.exp().argmax(1), torch.full((4, 8), 0.3), table=table)
+
+
+def narrow(form, change):
+    return files.compare(own_rounding.mlp(), own_rounding.X, own_rounding.shipped(form, change))
+
+
+@row(Excuse.NARROW_ROUNDING, pytest.mark.slow)
+def an_int8_layer(fault):
+    return narrow("dynamic", lambda model: model[2].weight.mul_(1 + 0.09 * fault))
+
+
+@row(Excuse.MOVED_SCALE, pytest.mark.slow)
+def smoothed_activations(fault):
+    def smooth(model):
+        model[5].weight.div_(scales := torch.empty(64).uniform_(0.9, 1.1))
+        model[6].weight.mul_(1 if fault else scales)
+
+    return narrow("qdq", smooth)
+
+
+@row(Excuse.HARMLESS_STRETCH, pytest.mark.slow)
+def a_shift_before_a_norm(fault):
+    return narrow("half", lambda model: model[4].bias.add_(0.002 * (randn(64) if fault else 1)))
 
 
 def tried(function, fault):

@@ -167,20 +167,6 @@ def test_weights_that_a_quantizer_tuned_pass(tuning, form):
 
 
 @slow
-def test_a_scale_that_no_later_layer_undoes_is_not_taken_for_smoothing():
-    path = shipped("qdq", lambda model: model[5].weight.mul_(torch.empty(64).uniform_(0.9, 1.1)))
-    assert [module for module, _ in errors(compare(mlp(), X, path))] == ["5"]
-
-
-@slow
-def test_a_difference_that_no_output_shows_is_no_fault():
-    def shift(model):
-        model[4].bias.add_(0.02)  # The norm after it takes that away again.
-
-    assert not errors(compare(mlp(), X, shipped("half", shift)))
-
-
-@slow
 def test_a_long_int8_chain_blames_nothing():
     torch.manual_seed(0)
     pairs = ((nn.Linear(8, 8), nn.LeakyReLU(0.9)) for _ in range(100))

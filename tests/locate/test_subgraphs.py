@@ -10,7 +10,7 @@ import opcheck
 from opcheck.results import rules
 from tests import files
 from tests.files import compare, traced
-from tests.support import fails, randn
+from tests.support import Function, fails, randn
 
 slow = pytest.mark.slow
 X = (randn(4, 8, 16),)
@@ -95,3 +95,38 @@ def test_an_int8_branch_is_judged_by_its_own_rounding(factor):
 
     assert [fail.module for fail in fails(report)] == ["second"] * (factor > 1)
     assert {"second", "third"} <= {layer.module for layer in report.runs[0].precision.layers}
+
+
+class Gated(nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.slope = slope
+
+    def forward(self, x):
+        if x.sum() > 0:
+            return x.sin()
+        return x.cos() * self.slope
+
+
+@slow
+def test_a_fault_in_the_files_other_branch_is_not_laid_on_the_models_code():
+    args = (X[0].abs(),)
+    path = traced(torch.jit.script(Gated(2.0)), args)
+    report = compare(Gated(1.0), args, path, inputs=[(-args[0],)])
+
+    assert report.status == 1
+    assert {f.party for result in report.results for f in result.findings} == {"file"}
+
+
+@slow
+def test_a_fault_in_the_files_mask_is_not_laid_on_the_models_code():
+    def pooled(x, mask):
+        return x.sum(1) if mask.all() else (x * mask).sum(1)
+
+    args, padded = (randn(2, 6), torch.ones(2, 6)), (randn(2, 6), torch.ones(2, 6).tril(3))
+    wrong = traced(Function(lambda x, mask: (x * mask.flip(1)).sum(1)), args)
+    baked = traced(Function(pooled), args, "baked.onnx")
+
+    for path, party in ((wrong, "file"), (baked, "model")):
+        whole = compare(Function(pooled), args, path, inputs=[padded]).runs[0].whole_model
+        assert whole.findings[0].party == party

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import onnx_ir as ir
-
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.inputs.data.fitting import first_inputs
@@ -16,10 +14,11 @@ from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
 from opcheck.models.reference import Reference
+from opcheck.models.sequences import pack_lists
 from opcheck.models.trace import Trace
+from opcheck.onnx_graph import containers
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
-from opcheck.onnx_graph.storage import holds_map
 from opcheck.runtimes.registry import OPENVINO_FX
 from opcheck.runtimes.worker.client import Worker
 from opcheck.support.errors import InputError
@@ -59,12 +58,13 @@ class Sides:
 
     @cached_property
     def file(self) -> OnnxFile:
-        return _with_tensors_out(OnnxFile(self.request.path))
+        return _with_outputs_for(self.options.runtime, OnnxFile(self.request.path))
 
     @cached_property
     def reference(self) -> Reference:
         request, options = self.request, self.options
         if not isinstance(request.reference, Path):
+            pack_lists(request.reference, self.file)
             return ModuleReference.for_a_file(
                 request.reference, request.args, request.kwargs, options
             )
@@ -74,7 +74,7 @@ class Sides:
         file = self.file if request.is_against_itself else OnnxFile(request.reference)
         if given is None and options.has_inputs:
             given = first_inputs(Data.of(options.inputs), file)
-        return self.onnx_reference(_with_tensors_out(file), given)
+        return self.onnx_reference(file, given)
 
     def onnx_reference(self, file: OnnxFile, given: object) -> OnnxReference:
         most_bytes = self.options.memory_limit_gb * 1e9
@@ -87,11 +87,11 @@ class Sides:
         return self._cleanup.enter_context(Worker("onnxruntime", library))
 
 
-def _with_tensors_out(file: OnnxFile) -> OnnxFile:
+def _with_outputs_for(runtime: str, file: OnnxFile) -> OnnxFile:
     for value in file.outputs:
-        if holds_map(value) or isinstance(value.type, ir.SequenceType):
+        if runtime != "onnxruntime" and not containers.is_numeric(value):
             raise InputError(
-                f"The output {value.name} of {file.path} is a sequence or a map."
-                " Only tensors can be compared."
+                f"The output {value.name} of {file.path} is text, a sequence or a map. Only the"
+                " runtime onnxruntime can give those."
             )
     return file

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from opcheck.judge import limits
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.grids import Regridding
 from opcheck.locate.file.matching import Match
 from opcheck.locate.file.reruns import Rerun
@@ -46,6 +47,8 @@ def allowance_of(walk: Walk, runner: PieceRunner, name: str, match: Match) -> Al
     """None if it cannot be measured, as where nodes round out of sight in a subgraph."""
     nodes = walk.stretch(name)
     found = _measured(walk, runner, name, match, nodes)
+    if found and not found.is_exceeded and found.error > limits.OUTPUT_SHARE[4]:
+        Excuse.NARROW_ROUNDING.use()
     if not found or not found.is_exceeded:
         return found
     joined = _from_the_layers_before(walk, nodes)
@@ -54,7 +57,10 @@ def allowance_of(walk: Walk, runner: PieceRunner, name: str, match: Match) -> Al
         return found
     # A bias may be tuned to its product. Any other node must do better on the file's own values.
     is_bias = _only_scales(walk, nodes) and _only_scales(walk, joined, but_for=op_kinds.is_product)
-    return together if is_bias or together.error < limits.OFFSET_SHARE * found.error else found
+    if is_bias or together.error < limits.UNDONE_SHARE * found.error:
+        Excuse.MOVED_SCALE.use()
+        return together
+    return found
 
 
 def _only_scales(

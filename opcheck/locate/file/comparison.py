@@ -23,12 +23,15 @@ from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.pairing import PairedFile, Pairing
 from opcheck.models.reference import Reference
-from opcheck.models.trace import Trace
+from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
-from opcheck.runtimes.protocol import Optimization
+from opcheck.runtimes.protocol import Array, Optimization
 from opcheck.support.progress import OnProgress
+
+Offsets = dict[str, tuple[Entry, Array]]
+"""What to add to some values of the file, and to those that they are of the reference."""
 
 _SLACK_OF_A_RIGHT_FILE = 1e-3
 _TELLING = ("Softmax", "Sigmoid", "Tanh", "Normalization", "Pool", "Conv", "MatMul", "Gemm")
@@ -84,12 +87,17 @@ class FileComparison(Comparison):
             own[name] = replace(own[name], db=db) if is_lost else snr.Ratio(name, db)
         return list(own.values())
 
-    def line_up(self, judged: Judged, search: bool, progress: OnProgress) -> Walk:
-        inputs = judged.case.inputs
-        trace, feeds = self._trace(inputs), self.pairing.feeds(inputs)
+    def line_up(
+        self, judged: Judged, search: bool, progress: OnProgress, offsets: Offsets | None = None
+    ) -> Walk:
+        inputs, offsets = judged.case.inputs, offsets or {}
+        trace = (
+            self.reference.trace(inputs, dict(offsets.values())) if offsets else self._trace(inputs)
+        )
+        feeds = self.pairing.feeds(inputs)
         outputs = self.pairing.outputs.items()
         lineup = LineUp(
-            Stepper(self.runner),
+            Stepper(self.runner, {name: array for name, (_, array) in offsets.items()}),
             trace,
             {name: (feeds[name], position) for name, position in self.pairing.inputs.items()},
             {name: trace.outputs[at] for name, at in outputs if at < len(trace.outputs)},

@@ -10,6 +10,7 @@ from opcheck.judge.outcome import Differs
 from opcheck.judge.snr import Ratio
 from opcheck.locate.file import ranking
 from opcheck.locate.file.comparison import FileComparison
+from opcheck.locate.file.far_values import wrong_clamps
 from opcheck.locate.file.faults import Fault, Faults
 from opcheck.locate.file.fusion import wrongly_optimized
 from opcheck.locate.file.ranking import Layer
@@ -119,6 +120,8 @@ def diagnose(
         attribution = f"{EVIDENCE[stage]} {together if len(nodes) > 1 else ''}".strip()
         if nodes:
             found = [faults.at(nodes, principal_of(nodes, walk), outcome, attribution=attribution)]
+    if judged.case.probe == "example" and not (is_wrong or found):
+        found = wrong_clamps(comparison, judged, walk, plain, progress)
     has_ranks = ranks_all or whole_ranking.cache_info().currsize
     return Diagnosis(judged, stage, walk, faults.stretches, layers() if has_ranks else (), found)
 

@@ -13,6 +13,7 @@ from opcheck.fx import tensors
 from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.compare import distance, magnitudes, outside_tolerance, wrong_values
+from opcheck.judge.excuses import Excuse
 from opcheck.judge.outcome import MATCH, Differs
 from opcheck.locate.file.allowance import Allowance, allowance_of
 from opcheck.locate.file.comparison import FileComparison
@@ -83,6 +84,11 @@ class Faults:
         if not any(fault.finding.level in (self._judged.level, "error") for fault in found):
             found += self._costly_layers(ranked)
         return sorted(map(_with_holders, found), key=lambda fault: fault.principal.place)
+
+    def among(self, counts: Callable[[Stretch], bool]) -> list[Fault]:
+        """The wrong stretches of a float32 file that also meet a condition."""
+        wrong = (each for each in self.stretches if self._is_wrong(each) and counts(each))
+        return [self._of_stretch(stretch, self._difference(stretch)) for stretch in wrong]
 
     def at(self, nodes: Sequence[Node], principal: Node, outcome: Differs, **fields: Any) -> Fault:
         """A fault of nodes that are not one stretch."""
@@ -168,7 +174,10 @@ class Faults:
             return judged.level if db <= grade + _A_QUARTER_DB else "none"
         # Labels that stay as they are say nothing of how near they came to changing.
         is_heard = all(is_float(output.value) for output in self._walk.trace.outputs)
-        return "none" if is_heard and db > limits.HARMLESS_DB else "error"
+        if is_heard and db > limits.HARMLESS_DB:
+            Excuse.HARMLESS_STRETCH.use()
+            return "none"
+        return "error"
 
     def _allowance(self, stretch: Stretch) -> Allowance | None:
         if stretch not in self._allowances:

@@ -14,7 +14,7 @@ from opcheck.judge import limits
 from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.allowance import allowance_of
 from opcheck.locate.file.matching import EXACT, WITHIN_SIGHT, Lineage, Match, Matcher
-from opcheck.locate.file.offsets import is_offset_later
+from opcheck.locate.file.moved_scales import is_undone_later
 from opcheck.locate.file.resync import Pin, Resync
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
@@ -198,7 +198,7 @@ class LineUp:
         share = self._share_of_allowance(name, match)
         if share > 1 and (
             self.walk.tail(name)
-            or is_offset_later(self.walk, self._stepper, self._matcher, name, match)
+            or is_undone_later(self.walk, self._stepper, self._matcher, name, match)
         ):
             return None
         if share > _SUSPICIOUS_SHARE and match.error > limits.OUTPUT_SHARE[4] and self._searches:

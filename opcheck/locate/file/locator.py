@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from msgspec import structs
+from torch import Tensor
 
-from opcheck.judge import limits
-from opcheck.judge.case import Judged
+from opcheck.judge import limits, snr
+from opcheck.judge.case import Case, Judged
 from opcheck.judge.outcome import Differs
 from opcheck.judge.snr import Ratio
 from opcheck.locate.failure import Failure, add_failure
@@ -81,7 +82,7 @@ class FileLocator:
                 self.unchecked = rules.TOO_LARGE
             shows_later = judged[0].level == "none" and stage == "file"
             if worst and shows_later and isinstance(comparison.reference, ModuleReference):
-                lines = escapes.baked_lines(comparison.reference, worst.case.inputs)
+                lines = self._baked_lines(comparison.reference, worst.case)
         self.faults = self._faults(lines)
         failures: list[Failure] = []
         for each in failed:
@@ -111,6 +112,28 @@ class FileLocator:
                 stands_out and not failed and each is heard[0]
             ):
                 self.diagnoses.append(diagnose(comparison, each, "file", *common, "never"))
+
+    def _baked_lines(self, reference: ModuleReference, case: Case) -> list[Location]:
+        """Only if the file goes wrong as a trace does. Else its own branch or mask is at fault."""
+        comparison = self._comparison
+        if any(fault.principal.holder for each in self.diagnoses for fault in each.faults):
+            return []
+        lines = escapes.baked_lines(reference, case.inputs)
+        traced = escapes.traced_outputs(reference, case.inputs) if lines else None
+        if (
+            traced is None
+            or comparison.traits.random
+            or len(traced) != len(reference.expected(case))
+        ):
+            return lines
+        traced, expected = comparison.pairing.expected(traced), comparison.expected(case)
+
+        def db(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+            return min(each.db for each in snr.ratios(comparison.traits.names, first, second))
+
+        if isinstance(actual := comparison.model().run(case.inputs), Differs):
+            return lines if db(expected, traced) < limits.ROUGHLY_EQUAL_DB else []
+        return lines if db(traced, actual) > db(expected, actual) + limits.CLEARLY_NEARER_DB else []
 
     def _faults(self, baked_lines: Sequence[Location]) -> list[Fault]:
         found: dict[object, Fault] = {}

@@ -11,8 +11,8 @@ from opcheck.runtimes.protocol import Array
 
 
 class Stepper(stepping.Stepper):
-    def __init__(self, runner: PieceRunner) -> None:
-        super().__init__(runner)
+    def __init__(self, runner: PieceRunner, offsets: Mapping[str, Array] | None = None) -> None:
+        super().__init__(runner, offsets)
         self._own: dict[Node, Lineage] = {}
 
     def lineage(self, node: Node, inputs: list[Lineage], outputs: Mapping[str, Array]) -> Lineage:

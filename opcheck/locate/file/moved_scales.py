@@ -5,6 +5,7 @@ SmoothQuant, AWQ and equalization move a scale from one layer into the next.
 
 from collections import ChainMap
 
+from opcheck.judge.excuses import Excuse
 from opcheck.locate.file.matching import Lineage, Match, Matcher
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
@@ -17,7 +18,7 @@ from opcheck.runtimes.protocol import Array
 _MOST_FOLLOWED = 48
 
 
-def is_offset_later(
+def is_undone_later(
     walk: Walk, stepper: Stepper, matcher: Matcher, name: str, match: Match
 ) -> bool:
     """Whether the next layers do better on this value than on the reference's."""
@@ -42,7 +43,9 @@ def is_offset_later(
             pair = [stepper.real(output, side[output]) for side in sides]
             if gain := _gain(pair, lineages[output], matcher, claimed):
                 (after_layers if output in past_layer else others).append(gain)
-    return sum(after_layers or others[-1:]) > 0
+    if is_undone := sum(after_layers or others[-1:]) > 0:
+        Excuse.MOVED_SCALE.use()
+    return is_undone
 
 
 def _gain(pair: list[Array], lineage: Lineage, matcher: Matcher, claimed: set[Entry]) -> float:
