@@ -135,7 +135,8 @@ class _Pipeline:
             shipped = self._route.shipped()
             failure = shipped if isinstance(shipped, ExportFailure) else None
             if reference and cases and not isinstance(shipped, ExportFailure):
-                traits, settings = traits_of(self._program), record.runtime.settings
+                traits = traits_of(self._program, nodes.has_own_noise)
+                settings = record.runtime.settings
                 comparison = Comparison(reference, traits, record.options, settings)
                 locator = FxLocator(self._route, comparison, self._failing_nodes, record)
                 model = WholeModel(shipped, comparison, locator, record)
@@ -176,6 +177,8 @@ class _Pipeline:
         if subject.is_module and self._made_up_inputs:
             select = program.onnx_outputs
             reference = ModuleReference(subject.model, arguments, options, pristine, select)
+            if traits_of(program).noisy:
+                reference.share_noise()
             try:
                 assert reference.first_calls
             except Rejected as error:
@@ -252,7 +255,7 @@ class _Pipeline:
         elif in_training := pitfalls.training_mode(reference, example, self._program):
             model.failures = [in_training, *_not_caused_by_training(model.failures)]
         else:
-            is_random = bool(traits_of(self._program).random)
+            is_random = any(map(self._nodes.has_own_noise, self._program.sites))
             others = cases.other_values if "example" in self._probes else []
             model.failures += pitfalls.module_pitfalls(reference, example, others, is_random)
             model.failures += pitfalls.ignored_symbolics(reference)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction
+from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
@@ -29,6 +30,7 @@ __all__ = [
     "PythonPrinter",
     "PythonReferenceAnalysis",
     "TorchDispatchMode",
+    "decomposition_table",
     "pytree",
     "sympy_interp",
     "unfrozen_flags",

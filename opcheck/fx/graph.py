@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from opcheck.fx import control_flow, tensors
 from opcheck.fx.call import Call
+from opcheck.fx.same_noise import SameNoise, draws
 
 _CPU = torch.device("cpu")
 
@@ -150,6 +151,7 @@ def run_call(call: Call, values: Sequence[Any], evaluate: Evaluate = eager) -> A
     """Run the call in eager PyTorch, on the CPU where it can, leaving the inputs unchanged.
 
     On a GPU, TF32 would blur the reference, and a bad made-up index would poison the context.
+    A random op gets the shared noise.
     """
     if _may_write_to_inputs(call):
         values = [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
@@ -173,6 +175,9 @@ def _run_on(device: torch.device, call: Call, values: Sequence[Any], evaluate: E
     if call.op == "aten.view.default":
         # Real strides may differ from the traced ones, which must not stop the walk.
         return args[0].reshape(args[1])
+    if draws(call):
+        with SameNoise():
+            return call.target(*args, **kwargs)
     return control_flow.IMPLEMENTATIONS.get(call.op, call.target)(*args, **kwargs)
 
 

@@ -222,8 +222,14 @@ WRONG_ON_OFFSETS = 1e-2
 HARMLESS_DB = 60
 """Decibels at the outputs: a stretch that costs less than float32's allowance is no fault."""
 
-# --- Random outputs, where the two sides cannot be given the same noise -----------------------
+# --- Random values ----------------------------------------------------------------------------
+# Both sides get the same noise, and are compared as above. Their own random numbers are drawn only
+# to test each op's law, the model's spread, and a model whose noise cannot be shared.
 
+LAW_DRAWS = (32, 256)
+"""Draws of one op, fewest and most: the smaller its output, the more it gets."""
+LAW_ELEMENTS = 2048
+"""Elements kept of each draw: with the fewest draws, a spread that is 3% off shows."""
 DRAWS = 16
 """Runs of each side: the fewest at which a shuffle test can tell a shift of one deviation."""
 NARROW_DRAW_STEPS = 8
@@ -233,12 +239,17 @@ TIMES_RANGES = 1.5
 SHUFFLES = 1000
 """Random splits of all draws into two sides: they show how far apart chance puts the means."""
 TIMES_SHUFFLED = 2
-"""Times the farthest of those splits, squared: so that chance is far below one in SHUFFLES."""
-AUDIBLE_RANGE = 4
+"""Times the farthest of those splits: five deviations or more, so chance is one in millions."""
+VARYING_RANGE = 4
 """Times the rounding allowance: an element that varies less says nothing about the spread."""
-SPREAD_RATIO = 1.5
-"""Times PyTorch's spread, or its inverse: wrong, if each draw of one side is wider as well."""
-MOST_NOISE_FOR_A_PASS = 0.1
+SPREAD_RATIO = 1.2
+"""Times the reference's spread, or its inverse: wrong, if each draw of one side is wider as well.
+One draw that serves as two, in a sum, gives 1.41."""
+LEAST_VARYING_SHARE = 0.9
+"""Share of the reference's draws: if fewer stray from its middle, equal draws may be chance."""
+LEAST_NOISE_IN_A_NARROW_FILE = 0.3
+"""Share of the values' rms: the file's own rounding may swallow fainter noise, or double it."""
+MOST_NOISE_FOR_A_PASS = 0.01
 """Share of the values' rms: more noise could hide a fault, so draws that look alike are no pass."""
 
 # --- The same failure -------------------------------------------------------------------------

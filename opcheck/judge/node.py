@@ -48,15 +48,23 @@ class NodeCase:
 
 
 def judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
-    call = case.call
-    is_opaque, is_random = op_traits.is_opaque(call), op_traits.is_random(call)
-    if call.is_control_flow and not is_random and not is_opaque:
+    """A random node had the shared noise, which a right one may use in its own way."""
+    outcome = _judge_node(case, actual)
+    if isinstance(outcome, Differs) and op_traits.is_random(case.call):
+        is_by_noise = outcome.rule is rules.WRONG_VALUES or case.call.is_control_flow
+        return Inconclusive(rules.RANDOM) if is_by_noise else outcome
+    return outcome
+
+
+def _judge_node(case: NodeCase, actual: Sequence[Tensor]) -> Outcome:
+    call, is_opaque = case.call, op_traits.is_opaque(case.call)
+    if call.is_control_flow and not is_opaque:
         return _judge_like_a_model(case, actual)
     expected = align(call.select(case.output), actual)
     if isinstance(expected, Differs):
         return expected
-    if is_opaque or is_random:
-        return Inconclusive(rules.NO_PYTORCH_MEANING if is_opaque else rules.RANDOM)
+    if is_opaque:
+        return Inconclusive(rules.NO_PYTORCH_MEANING)
     if op_traits.is_uninitialised(call):
         return Inconclusive(rules.UNINITIALISED)
 

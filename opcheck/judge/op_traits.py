@@ -9,6 +9,7 @@ from torch import Tensor
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import subgraphs_of
+from opcheck.fx.same_noise import draws
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -69,19 +70,12 @@ _STEPS = _ops(
 _SHIFTS = _ops("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
 _UNINITIALISED = _ops("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _CASTS = _ops("_to_copy convert_element_type copy type_as")
-_DROPOUTS = _ops("dropout native_dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 
 def is_random(call: Call) -> bool:
     if call.is_control_flow:
         return any(is_random(s.call) for graph in subgraphs_of(call) for s in graph.sites.values())
-    if torch.Tag.nondeterministic_seeded not in getattr(call.target, "tags", ()):
-        return False
-    # Attention and recurrent ops carry the tag even when they drop nothing.
-    arguments = call.named()
-    rate = arguments.get("p") if call.family in _DROPOUTS else None
-    rate = arguments.get("dropout_p", arguments.get("dropout", rate))
-    return rate != 0 and arguments.get("train", arguments.get("training")) is not False
+    return draws(call)
 
 
 def is_in_training(call: Call) -> bool:

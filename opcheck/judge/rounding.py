@@ -1,7 +1,7 @@
 """The one model of rounding: runs in which only rounding, ties and stale memory change."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from opcheck.exporter.private import pytree, schema_of
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
-from opcheck.fx.graph import Evaluate, eager
 from opcheck.fx.interception import Intercepted, plainly, written_by
 from opcheck.judge import limits, op_traits
-from opcheck.judge.compare import comparable, distance, magnitudes, widen
+from opcheck.judge.compare import magnitudes, widen
 from opcheck.judge.unrounded import Unrounded
 
 DISTURBED_RUNS = limits.DISTURBED_RUNS
@@ -31,38 +30,6 @@ def other_roundings(run: Callable[[], T], computed_in: torch.dtype | None = None
         except Exception:  # A nudge left an op's domain.
             continue
         yield outputs
-
-
-def graph_noise(
-    run: Callable[[Evaluate], Sequence[Any]],
-    expected: Sequence[Any],
-    computed_in: torch.dtype | None = None,
-) -> Iterator[list[Tensor]]:
-    """The expected outputs, moved as rounding moves a graph's. The graph itself may be wrong."""
-    try:
-        calm = run(eager)
-    except Exception:
-        return
-    for outputs in other_roundings(lambda: run(eager), computed_in):
-        if len(outputs) == len(calm) == len(expected):
-            yield list(map(_moved, expected, calm, outputs))
-
-
-def _moved(expected: Tensor, calm: Tensor, disturbed: Tensor) -> Tensor:
-    expected = comparable(expected, torch.zeros(()))
-    calm, disturbed = comparable(calm, expected), comparable(disturbed, expected)
-    if not expected.shape == calm.shape == disturbed.shape:
-        return disturbed if calm.shape == expected.shape else expected
-    if not expected.is_floating_point():
-        # A choice that flips is no excuse unless the expected value is one of its two sides.
-        calm, disturbed = calm.to(expected.dtype), disturbed.to(expected.dtype)
-        return torch.where(calm == expected, disturbed, calm.where(disturbed == expected, expected))
-    expected = widen(expected)
-    calm, disturbed = calm.to(expected.dtype), disturbed.to(expected.dtype)
-    shifted = expected + (disturbed - calm).nan_to_num_(nan=0, posinf=0, neginf=0)
-    # Where float64 mends a wrong graph, the movement is the fault itself.
-    nearer = distance(disturbed, expected) < distance(shifted, expected)
-    return torch.where(nearer | (distance(calm, expected) == 0), disturbed, shifted)
 
 
 class Disturbance:

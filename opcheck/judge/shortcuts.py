@@ -14,7 +14,9 @@ _PIECE = 1 << 16
 _MARGIN = 0.99
 
 
-def within_share_of_rms(actual: Tensor, expected: Tensor, share: float, most: float) -> bool:
+def within_share_of_rms(
+    actual: Tensor, expected: Tensor, share: float, most: float = math.inf
+) -> bool:
     if not _suits(actual, expected):
         return False
     gaps, squares = zip(

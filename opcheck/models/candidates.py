@@ -20,10 +20,11 @@ from opcheck.fx.program import Program
 from opcheck.fx.trace import without_assertions
 from opcheck.judge.outcome import Differs
 from opcheck.models.model import Model, as_difference
-from opcheck.onnx_graph import formats
+from opcheck.onnx_graph import formats, same_noise
 from opcheck.results import rules
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
+from opcheck.support import noise
 from opcheck.support.errors import root_cause
 
 
@@ -110,13 +111,23 @@ class OnnxCandidate:
                 return
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | Differs:
-        for position, (known, _) in enumerate(self._ahead):
+        for position, (known, _) in enumerate(() if noise.is_fresh() else self._ahead):
             if known is inputs:
                 outputs: list[torch.Tensor] | Differs = self._ahead.pop(position)[1]
                 return outputs
         feeds = feeds_for(self.model, self.host.program.onnx_inputs(inputs)) | dict(self.given)
         how = {"optimization": self.optimization, "runtime": self.runtime}
-        return self.host.run(self.path if self.runtime else self.readable[0], feeds, **how)
+        copy = self if noise.is_fresh() else self._with_same_noise or self
+        return self.host.run(copy.path if self.runtime else copy.readable[0], feeds, **how)
+
+    @cached_property
+    def _with_same_noise(self) -> "OnnxCandidate | None":
+        if not same_noise.random_nodes(self.model):
+            return None
+        # Named after the file, so that it goes with a temporary one.
+        path = self.host.worker.folder / f"{self.path.name}.{uuid.uuid4().hex[:8]}.onnx"
+        ir.save(model := same_noise.with_same_noise(self.model), path, None, f"{path.name}.data")
+        return replace(self, path=path, model=model)
 
     @cached_property
     def readable(self) -> tuple[Path, list[formats.Obstacle]]:

@@ -80,7 +80,8 @@ class Comparison:
         left, parts = list(range(len(expected))), []
         for criterion in self.criteria:
             taken = criterion.takes(case)
-            if outputs := [at for at in left if at in taken]:
+            offered = range(len(expected)) if criterion.is_extra else left
+            if outputs := [at for at in offered if at in taken]:
                 left = [at for at in left if at not in taken]
                 parts.append(criterion.judge(trial, outputs))
         return self.agreement.scored(trial, _together(case, parts))

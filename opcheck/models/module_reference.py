@@ -61,6 +61,7 @@ class ModuleReference(Reference):
         self._keywords = list(arguments[1])
         self._pristine = pristine or Copies(ModuleRunner(model, arguments))
         self._conditions = Conditions.FROZEN
+        self._shares_noise = False
 
     @classmethod
     def of_program(cls, program: Program, arguments: Arguments, options: Options) -> Self:
@@ -121,6 +122,20 @@ class ModuleReference(Reference):
             return habits
         return Habits()
 
+    def share_noise(self) -> None:
+        if not self._shares_noise:
+            self._shares_noise = True
+            self._answers.clear()
+            vars(self).pop("first_calls", None)
+
+    @cached_property
+    def laws(self) -> set[str]:
+        with contextlib.suppress(Rejected):
+            assert self.first_calls
+            laws: set[str] = self.call(ModuleRunner.laws)
+            return laws
+        return set()
+
     def call(self, *request: Any, origin: Origin = "real") -> Any:
         """Call a function that takes a ``ModuleRunner`` and the conditions first."""
         if origin != "real" and self._conditions == Conditions.ON_ITS_DEVICE:
@@ -128,6 +143,8 @@ class ModuleReference(Reference):
         # An unusual value may keep a loop going for ever, and there are many of them.
         seconds = self._options.timeout * (1 if origin == "unusual" else TIMES_NODE_TIMEOUT)
         bounds = None if origin == "real" else (seconds, self._options.memory_limit_gb)
+        if self._shares_noise:
+            request = (ModuleRunner.with_same_noise, *request)
         return self._pristine.call(request[0], self._conditions, *request[1:], limits=bounds)
 
     def draw(self, inputs: Inputs, seed: int) -> Outputs:
@@ -203,6 +220,7 @@ class ModuleReference(Reference):
     def _answer_each(
         self, sets: Sequence[Inputs], origin: Origin, recipe: Recipe | None
     ) -> list[Answer]:
+        recipe = None if self._shares_noise else recipe  # Its own draws must stay random.
         try:
             calls = self.first_calls
             if len(sets) == 1 and sets[0] is self.example:

@@ -16,6 +16,7 @@ from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import source, tensors
 from opcheck.fx.module_state import StateMarks, state_marks
+from opcheck.fx.same_noise import SameNoise
 from opcheck.judge import limits
 from opcheck.judge.case import Inputs
 from opcheck.judge.outcome import Differs
@@ -23,6 +24,7 @@ from opcheck.judge.rounding import Disturbance
 from opcheck.models.reference import Answer
 from opcheck.results import rules
 from opcheck.results.base import Location
+from opcheck.support import noise
 from opcheck.support.errors import root_cause
 
 
@@ -145,7 +147,17 @@ class ModuleRunner:
 
     def seeded(self, conditions: Conditions, inputs: Sequence[Any], seed: int) -> Any:
         torch.default_generator.manual_seed(seed)
-        return self.run(conditions, inputs)
+        with noise.fresh():
+            return self.run(conditions, inputs)
+
+    def with_same_noise(self, conditions: Conditions, function: Any, *arguments: Any) -> Any:
+        with SameNoise():
+            return function(self, conditions, *arguments)
+
+    def laws(self, conditions: Conditions) -> set[str]:
+        with (watching := SameNoise()):
+            self.run(conditions, self.example)
+        return watching.laws
 
     def disturbed(self, conditions: Conditions, inputs: Inputs, *how: Any) -> Any:
         with Disturbance(*how).eagerly():

@@ -21,7 +21,7 @@ from opcheck.models.made_up_inputs import inputs_from_shapes
 from opcheck.models.model import as_difference
 from opcheck.models.reference import Answer, Disturbed, Recipe, Reference, extends
 from opcheck.models.trace import Entry, Trace
-from opcheck.onnx_graph import op_kinds
+from opcheck.onnx_graph import op_kinds, same_noise
 from opcheck.onnx_graph.editing import Edit
 from opcheck.onnx_graph.file import declared_dtype, name_of
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -60,6 +60,10 @@ class OnnxReference(Reference):
     @cached_property
     def habits(self) -> Habits:
         return habits_of_file(self.file, {name: at for at, name in enumerate(self.input_names)})
+
+    @property
+    def laws(self) -> set[str]:
+        return same_noise.laws_of(self.file.model)
 
     def _answer_each(
         self, sets: Sequence[Inputs], origin: Origin, recipe: Recipe | None

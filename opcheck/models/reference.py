@@ -118,6 +118,14 @@ class Reference(ABC):
     @abstractmethod
     def habits(self) -> Habits: ...
 
+    def share_noise(self) -> None:  # noqa: B027
+        """From now on, take the shared noise for random numbers. Graphs and files always do."""
+
+    @property
+    @abstractmethod
+    def laws(self) -> set[str]:
+        """The laws of the shared noise that it draws from, and the ops that have their own."""
+
     @abstractmethod
     def draw(self, inputs: Inputs, seed: int) -> Outputs:
         """A run with other random numbers."""

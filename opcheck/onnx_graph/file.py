@@ -119,6 +119,10 @@ class OnnxFile:
         return nodes
 
     @cached_property
+    def is_random(self) -> bool:
+        return any(node.is_random for node in self.nodes)
+
+    @cached_property
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 

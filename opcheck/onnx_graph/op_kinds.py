@@ -1,6 +1,6 @@
 """What sort of work an ONNX node does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -32,7 +32,19 @@ def nested(node: ir.Node) -> Iterator[ir.Node]:
 
 
 def is_random(node: ir.Node) -> bool:
-    return any(inner.op_type.startswith(_RANDOM) for inner in nested(node))
+    return any(map(draws, nested(node)))
+
+
+def may_draw(op_types: Iterable[str]) -> bool:
+    return any(each.startswith((*_RANDOM, "Dropout")) for each in op_types)
+
+
+def draws(node: ir.Node) -> bool:
+    """Whether the node itself may draw random numbers."""
+    if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
+        return node.op_type.startswith(_RANDOM)
+    switches = (each and ir.convenience.get_const_tensor(each) for each in node.inputs[1:])
+    return all(each is None or each.numpy().any() for each in switches)
 
 
 def is_product(op_type: str) -> bool:

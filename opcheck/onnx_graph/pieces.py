@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from opcheck.onnx_graph import containers, formats, op_kinds, storage
+from opcheck.onnx_graph import containers, formats, op_kinds, same_noise, storage
 from opcheck.onnx_graph.building import Builder, Rename, unchanged
 from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
+from opcheck.support import noise
 
 _MOST_ELEMENTS_BUILT_IN = 256
 _MOST_BYTES_SENT_WHOLE = 4_000_000
@@ -24,7 +25,10 @@ _file_numbers = itertools.count()
 
 
 class PieceRunner:
-    """Runs a file, or any of its nodes on given values, in the worker's runtime."""
+    """Runs a file, or any of its nodes on given values, in the worker's runtime.
+
+    Random ops get the shared noise.
+    """
 
     def __init__(
         self, file: OnnxFile, worker: Worker, timeout: float, runtime: str | None = None
@@ -33,6 +37,7 @@ class PieceRunner:
         self.file = file
         self.worker = worker
         self._timeout, self._runtime = timeout, runtime
+        self._with_same_noise: dict[Path, Path] = {}
 
     def on(self, file: OnnxFile) -> "PieceRunner":
         return PieceRunner(file, self.worker, self._timeout, self._runtime)
@@ -40,7 +45,12 @@ class PieceRunner:
     def run_path(
         self, path: Path, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:
-        """Text, a sequence or a map comes as an array of numbers."""
+        """The file, or a changed copy. Text, a sequence or a map comes as an array of numbers."""
+        if self.file.is_random and not noise.is_fresh():
+            if path not in self._with_same_noise:
+                model = self.file.model if path == self.file.path else storage.load(path)
+                self._with_same_noise[path] = self.save(same_noise.with_same_noise(model))
+            path = self._with_same_noise[path]
         return [containers.as_array(each) for each in self._ask(str(path), feeds, optimization)]
 
     def run(
@@ -98,6 +108,8 @@ class PieceRunner:
     def _run_model(
         self, model: ir.Model, feeds: Mapping[str, Array], optimization: Optimization
     ) -> list[Array]:
+        if not noise.is_fresh() and same_noise.random_nodes(model):
+            model = same_noise.with_same_noise(model)
         model = model if self._runtime else formats.as_piece(model, self.worker)
         if storage.weight_bytes(model) < _MOST_BYTES_SENT_WHOLE:
             return _tensors(self._ask(storage.serialized(model), feeds, optimization))

@@ -265,7 +265,7 @@ RANDOM = _rule(
     "random",
     "none",
     "Random values cannot be compared",
-    "Shape and dtype match. Pass the random numbers in as an input to get the values checked.",
+    "Both sides could not be given the same noise. Pass it in as an input to get it checked.",
 )
 UNINITIALISED = _rule(
     3002,

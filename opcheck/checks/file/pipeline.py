@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from opcheck.checks import pitfalls
 from opcheck.checks.agreement import enter_agreement
+from opcheck.checks.file.random_ops import wrong_random_ops
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
@@ -135,6 +136,7 @@ class Examination:
         comparison, cases, model = self.comparison, self.cases, self.model
         reference, pairing = comparison.reference, comparison.pairing
         model.failures += other_interface(pairing, reference, comparison.options)
+        model.failures += wrong_random_ops(comparison.runner)
         names, paired = reference.output_names, pairing.outputs.values()
         if lacking := [name or str(at) for at, name in enumerate(names) if at not in paired]:
             self._record.caveats.append(f"The file lacks these outputs: {', '.join(lacking)}.")

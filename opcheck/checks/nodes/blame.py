@@ -13,7 +13,7 @@ from opcheck.judge import limits
 from opcheck.judge.compare import align, magnitudes, outside_tolerance
 from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase, judge_node
-from opcheck.judge.outcome import MATCH, Differs
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive
 from opcheck.locate.failure import Failure, party_of
 from opcheck.models.dynamo import REFERENCE_SECONDS, SIDES_WITH_PYTORCH
 from opcheck.results import rules
@@ -83,6 +83,8 @@ class Blame:
         except RuntimeFailure:
             return _undecided("the reference evaluator cannot run it either")
         opinion = judge_node(case, second)
+        if isinstance(opinion, Inconclusive) and opinion.rule is rules.RANDOM:
+            return _Opinion("translation", "It differs on PyTorch's own random numbers too.")
         if not isinstance(opinion, Differs):
             return _Opinion("runtime", SIDES_WITH_PYTORCH)
         if opinion.rule is difference.rule is rules.WRONG_VALUES and not _alike(

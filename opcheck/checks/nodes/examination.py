@@ -16,6 +16,7 @@ from opcheck.inputs.materialized import Materializer
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
 from opcheck.locate.failure import changed
+from opcheck.results import rules
 from opcheck.results.rules import RULES
 from opcheck.support.errors import InputError, UnsupportedTorchError
 
@@ -75,6 +76,11 @@ class Examination:
         for site in self.observed:
             if isinstance(difference := self.runner.lowered(site.call), Differs):
                 self.enter([site], "example", difference)
+
+    def has_own_noise(self, site: Site) -> bool:
+        """Whether a random node's ONNX uses the shared noise otherwise than PyTorch does."""
+        bypass = self.observed[site].bypass
+        return bypass is not None and bypass.rule is rules.RANDOM
 
     def tolerance_at(self, site: Site) -> Tolerance | None:
         module = source.module_of(site.node) if self.options.module_tolerances else ""

@@ -34,6 +34,8 @@ class Observed:
     def add(self, probe: str, seen: Match | Inconclusive | Failure) -> None:
         if not isinstance(seen, Inconclusive):
             self.compared_on[probe] = None
+        elif seen.rule is rules.RANDOM and probe == "edge":
+            return  # Unusual values must not cost the model its shared noise.
         elif self.bypass is None or self.bypass.rule is rules.NO_VALID_INPUTS:
             self.bypass = seen
         if isinstance(seen, Match) and probe == "materialized":

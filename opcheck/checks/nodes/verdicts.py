@@ -56,7 +56,7 @@ class Verdicts:
             failure.finding.level == "error" for failure in failures
         ):
             Excuse.UNUSED_FLOAT64.use()
-        if compared_on and not failures and not excuse:
+        if compared_on and not (failures or excuse or self.nodes.has_own_noise(site)):
             return messages.passed(
                 rules.NODE_PASS, "node", observed.remark, compared_on=compared_on, **fields
             )

@@ -2,7 +2,7 @@
 
 from opcheck.judge.criteria.agreement import Agreement
 from opcheck.judge.criteria.criterion import Criterion
-from opcheck.judge.criteria.distribution import Distribution
+from opcheck.judge.criteria.distribution import Distribution, Spread
 from opcheck.judge.criteria.finite import Finite
 from opcheck.judge.criteria.rounding import Rounding
 from opcheck.judge.criteria.snr import Snr
@@ -13,5 +13,6 @@ CRITERIA: list[type[Criterion]] = [
     Agreement,
     Snr,
     Rounding,
+    Spread,
 ]
-"""Each output is judged by the first one that takes it."""
+"""Each output is judged by the first one that takes it, and by each extra one."""

@@ -21,7 +21,10 @@ class Traits:
     kind: str = ""
     """How it is meant to differ from the reference, such as "int8". Empty if it is not."""
     lossy: Collection[int] = ()
+    noisy: Collection[int] = ()
+    """Computed from random numbers."""
     random: Collection[int] = ()
+    """Those of them for which the two sides cannot be given the same noise."""
     opaque: Collection[int] = ()
     """Computed by an op that has no meaning in PyTorch."""
     ranked: Collection[int] = ()
@@ -56,6 +59,9 @@ class Trial:
 
 class Criterion(ABC):
     """Sees one case at a time. It may keep sums, but no tensors."""
+
+    is_extra = False
+    """Whether it also gets the outputs that an earlier criterion took."""
 
     def __init__(self, traits: Traits, options: Options) -> None:
         self.traits, self.options = traits, options

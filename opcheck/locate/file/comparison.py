@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor
 
@@ -24,10 +24,11 @@ from opcheck.models.module_reference import ModuleReference
 from opcheck.models.pairing import PairedFile, Pairing
 from opcheck.models.reference import Reference
 from opcheck.models.trace import Entry, Trace
-from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph import narrow, same_noise
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import Array, Optimization
+from opcheck.support import noise
 from opcheck.support.progress import OnProgress
 
 Offsets = dict[str, tuple[Entry, Array]]
@@ -50,6 +51,8 @@ class FileComparison(Comparison):
     ) -> None:
         """``trace`` stands in for the reference's own method."""
         self.runner, self.file, self.example = runner, runner.file, example
+        if self.file.is_random:
+            reference.share_noise()
         self._trace = trace or reference.trace
         self.maker = "pytorch" if traced else "file"
         """The party that wrote the file."""
@@ -125,6 +128,12 @@ def _meant_kind(file: OnnxFile, reference: Reference) -> str:
     return "" if has_half_layers or (halves and not has_half_weights) else kind
 
 
+def _can_share_noise(file: OnnxFile, reference: Reference) -> bool:
+    """A law that one side alone has may be in a branch, or unused. If both have one, it is not."""
+    ours, theirs = same_noise.laws_of(file.model), reference.laws
+    return ours | theirs <= set(get_args(noise.Law)) and (ours <= theirs or theirs <= ours)
+
+
 def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
     file, names = pairing.file, list(pairing.outputs)
 
@@ -139,7 +148,8 @@ def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
         names,
         kind,
         lossy=positions(set(names) - narrow.exact_outputs(file)) if kind else (),
-        random=positions(file.downstream(lambda node: node.is_random)),
+        noisy=(noisy := positions(file.downstream(lambda node: node.is_random))),
+        random=noisy if noisy and not _can_share_noise(file, reference) else (),
         ranked=positions(file.downstream(lambda n: n.op_type in ("TopK", "NonMaxSuppression"))),
         mask_inputs=[at for at, name in enumerate(inputs) if "mask" in name],
         hints={

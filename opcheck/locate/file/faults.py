@@ -187,7 +187,8 @@ class Faults:
 
     def _is_wrong(self, stretch: Stretch) -> bool:
         match = stretch.match
-        if not match.pinned or is_random(stretch) or stretch.breaks_a_tie:
+        has_own_noise = is_random(stretch) and self._comparison.traits.random
+        if not match.pinned or has_own_noise or stretch.breaks_a_tie:
             return False
         if stretch.walk.is_adrift(stretch.nodes):
             return False

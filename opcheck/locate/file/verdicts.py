@@ -118,7 +118,7 @@ def _merged(stretches: Sequence[Stretch]) -> Iterator[tuple[Stretch, list[Node]]
 
 def _quiet(stretch: Stretch, **fields: Any) -> Result:
     match = stretch.match
-    if is_random(stretch):
+    if match.pinned and is_random(stretch):
         return messages.bypassed(rules.RANDOM, "node", **fields)
     if match.pinned and match.error > _CLOSE and (is_choice(stretch) or not match.lineage.kind):
         rule = rules.ILL_CONDITIONED if is_choice(stretch) else rules.NOT_LINED_UP

@@ -1,19 +1,19 @@
 """Judging the models that are made from one program, all on the same case."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from opcheck.fx.call import Call
-from opcheck.fx.graph import Site
+from opcheck.fx.graph import Site, eager
 from opcheck.fx.program import Program
 from opcheck.judge import op_traits
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.criteria.criterion import Traits
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import MATCH, Differs, Match, Outcome
-from opcheck.judge.rounding import graph_noise
+from opcheck.judge.rounding import other_roundings
 from opcheck.locate.fx.choices import follow_choices
 from opcheck.models.candidates import EagerCandidate, FxCandidate, OnnxCandidate
 from opcheck.models.comparison import Comparison
@@ -42,21 +42,25 @@ class OnCase:
 
     def judge_of(self, expected: Sequence[Any], run: Any, skipped: Any = ()) -> OutputJudge:
         """For any values of the graph. ``run`` takes an ``Evaluate``, and computes them."""
-        noise = functools.partial(graph_noise, run, expected, self.comparison.computed_in)
+        noise = functools.partial(other_roundings, lambda: run(eager), self.comparison.computed_in)
         tolerance = self.comparison.options.tolerance
         return OutputJudge(expected, noise, tolerance=tolerance, skipped=skipped)
 
 
-def traits_of(program: Program) -> Traits:
-    opaque = _outputs_after(program, op_traits.is_opaque)
-    random = _outputs_after(program, op_traits.is_random) - opaque
-    return Traits([node.name for node in program.outputs], random=random, opaque=opaque)
+def traits_of(program: Program, has_own_noise: Callable[[Site], bool] = lambda _: False) -> Traits:
+    opaque = _outputs_after(program, sites_with(program, op_traits.is_opaque))
+    drawing = sites_with(program, op_traits.is_random)
+    noisy = _outputs_after(program, drawing) - opaque
+    random = _outputs_after(program, filter(has_own_noise, drawing)) - opaque
+    return Traits(
+        [node.name for node in program.outputs], noisy=noisy, random=random, opaque=opaque
+    )
 
 
 def sites_with(program: Program, trait: Callable[[Call], bool]) -> list[Site]:
     return [site for site in program.graph.sites.values() if trait(site.call)]
 
 
-def _outputs_after(program: Program, trait: Callable[[Call], bool]) -> set[int]:
-    reached = program.graph.downstream(site.node for site in sites_with(program, trait))
+def _outputs_after(program: Program, sites: Iterable[Site]) -> set[int]:
+    reached = program.graph.downstream(site.node for site in sites)
     return {index for index, node in enumerate(program.outputs) if node in reached}
