@@ -7,6 +7,7 @@ from functools import cached_property
 
 from opcheck.fx import tensors
 from opcheck.inputs.clues import Clues
+from opcheck.inputs.knife_edges import knife_edges
 from opcheck.inputs.materialized import seed_with
 from opcheck.inputs.shapes import Axis
 from opcheck.inputs.symbols import Sizes
@@ -41,6 +42,7 @@ class SizeCases:
         for dimension in dimensions:
             yield from self._far(dimension)
         yield from self._past_integers()
+        yield from itertools.islice(_each(self._on_knife_edges()), limits.MOST_KNIFE_EDGES)
         if not self._tried:
             self.caveats.append("The model rejects every other size that was tried.")
 
@@ -163,6 +165,23 @@ class SizeCases:
             )
             cases = (self._aimed(self.axes.with_size(dimension, size)) for size in wanted)
             yield from itertools.islice(_each(cases), 1)
+
+    def _on_knife_edges(self) -> Iterator[Case | None]:
+        """The input of a resize is taken to grow in step with the same axis of the model's."""
+        tries = (
+            (dimension, size * self._size(dimension) // resize.before)
+            for resize in dict.fromkeys(self._reference.habits.resizes)
+            for dimension in self.axes.dimensions
+            if dimension.axis == resize.axis and resize.before
+            # One that goes to the size of another tensor keeps its ratio.
+            if resize.factor
+            or resize.after % resize.before
+            or resize.before == self._size(dimension)
+            for size in knife_edges(resize)
+        )
+        for dimension, size in itertools.islice(tries, 2 * limits.MOST_KNIFE_EDGES):
+            if self._fits(dimension, size, limits.AIMED_BUDGET):
+                yield self.first(self.axes.with_size(dimension, size))
 
     def _aimed(self, candidates: list[Sizes]) -> Case | None:
         affordable = [sizes for sizes in candidates if self.is_within(limits.AIMED_BUDGET, sizes)]

@@ -152,6 +152,12 @@ COST_EXPONENT = 1.5
 """Power of a size's growth that time is expected to grow by: between a layer's and attention's."""
 AIMED_SIZES = 8
 """Runs for each kind of clue to a size that matters: the nearest to the example come first."""
+KNIFE_EDGES = 2
+"""Sizes for each other way to compute a resize: the model may reject one."""
+MOST_KNIFE_EDGES = 8
+"""Such sizes in all: each costs a run of both sides."""
+KNIFE_EDGE_REACH = 3
+"""Times the example's size, or else up to 256: as far as they are looked for."""
 
 # --- Steps ------------------------------------------------------------------------------------
 

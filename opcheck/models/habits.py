@@ -1,6 +1,7 @@
 """The sizes and the types that matter to a model, from one run of a module or from a file."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,19 @@ _LARGEST_SIZE = 2**24
 _MOST_AXES = 4
 
 
+@dataclass(frozen=True)
+class Resize:
+    """One axis of an interpolation, on the example."""
+
+    axis: int
+    before: int
+    after: int
+    factor: float | None
+    """None where the size was given instead."""
+    offset: float | None
+    """Where in an element it looks for the nearest one. None if it blends."""
+
+
 @dataclass
 class Habits:
     bounds: set[int] = field(default_factory=set)
@@ -38,6 +52,7 @@ class Habits:
     halves: set[str] = field(default_factory=set)
     """The functions that give 16-bit floats."""
     quantizes: bool = False
+    resizes: list[Resize] = field(default_factory=list)
 
 
 def habits_of(model: torch.nn.Module, args: Any, kwargs: Any) -> Habits:
@@ -89,6 +104,8 @@ class _Watching(TorchFunctionMode):
             habits.cuts.update(_integers(others))
         elif name in _JOINING and args and len(args[0]) > 1:
             self._note_joined(args[0], next(iter(others), 0))
+        elif name == "interpolate" or "upsample" in name:
+            habits.resizes += _resizes(name, args, kwargs, result)
         if isinstance(result, Tensor) and result.dtype in tensors.HALVES:
             habits.halves.add(name)
         habits.quantizes |= "quantize" in name
@@ -104,6 +121,15 @@ class _Watching(TorchFunctionMode):
         for at, given in self._inputs:
             if isinstance(axis, int) and given.ndim and _is_view(parts[0], given):
                 self.habits.joined.add((at, axis % given.ndim))
+
+
+def _resizes(name: str, args: Any, kwargs: Any, result: Tensor) -> Iterator[Resize]:
+    given = [each for each in tensors.leaves(args[1:]) if isinstance(each, float)]
+    factors = [each and float(each) for each in given or tensors.leaves(kwargs.get("scale_factor"))]
+    mode = kwargs.get("mode", name)
+    offset = (0.5 if "exact" in mode else 0.0) if "nearest" in mode else None
+    for axis, factor in zip(range(2, result.ndim), itertools.cycle(factors)):
+        yield Resize(axis, args[0].shape[axis], result.shape[axis], factor, offset)
 
 
 def _is_view(part: Tensor, given: Tensor) -> bool:

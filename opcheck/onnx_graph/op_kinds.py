@@ -43,7 +43,7 @@ def draws(node: ir.Node) -> bool:
     """Whether the node itself may draw random numbers."""
     if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
         return node.op_type.startswith(_RANDOM)
-    switches = (each and ir.convenience.get_const_tensor(each) for each in node.inputs[1:])
+    switches = (ir.convenience.get_const_tensor(each) if each else None for each in node.inputs[1:])
     return all(each is None or each.numpy().any() for each in switches)
 
 

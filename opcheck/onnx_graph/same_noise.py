@@ -17,7 +17,7 @@ _LAWS: dict[str, noise.Law] = {"RandomNormal": "normal", "Multinomial": "gumbel"
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
     """Those in subgraphs and functions too."""
-    owners = (model.graph, *model.functions.values())
+    owners: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     return [node for each in owners for node in each.all_nodes() if op_kinds.draws(node)]
 
 
