@@ -320,10 +320,10 @@ class Noisy(nn.Module):
 
 
 @slow
-def test_a_random_output_is_judged_by_its_draws():
+def test_a_random_output_is_compared_on_the_same_noise():
     args = (randn(8, 32) + 5,)
     right = compare(Noisy(0.1), args, traced(Noisy(0.1), args))
-    assert right.ok and "16 draws" in right.runs[0].whole_model.message
+    assert right.ok and right.runs[0].coverage == 1
     assert compare(Noisy(0.1), args, traced(Noisy(0.3), args)).status == 1
 
 
