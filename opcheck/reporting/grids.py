@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from opcheck.reporting import summary
+from opcheck.reporting import headlines, summary
 from opcheck.results import rules
 from opcheck.results.records import Run
 
@@ -75,17 +75,8 @@ def _closing(runs: Sequence[Run]) -> dict[str, list[str]]:
     return formats | {
         "all nodes": [summary.in_words(counts) or "-" for counts in nodes],
         "whole model": [summary.mark_of(whole) if whole else "-" for whole in wholes],
-        "safe to ship": list(map(_safety, runs)),
+        "safe to ship": list(map(headlines.safety, runs)),
     }
-
-
-def _safety(run: Run) -> str:
-    """A known failure or a baseline changes the exit status, but not what the file does."""
-    errors = (r for r in run.results if r.verdict == "fail" and r.level == "error")
-    if run.status == 1 or any(errors):
-        return "no"
-    is_compared = run.whole_model and run.whole_model.verdict != "bypass"
-    return "yes" if is_compared and not run.status else "unknown"
 
 
 def _grid(title: str, runs: Sequence[Run], columns: list[Column]) -> OpGrid:

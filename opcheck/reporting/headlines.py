@@ -60,6 +60,34 @@ def headline(runs: Sequence[Run]) -> str:
     return _NO_ANSWER[status] if anything else "Nothing was checked"
 
 
+def safety(run: Run) -> str:
+    """A known failure or a baseline changes the exit status, but not what the file does."""
+    errors = (r for r in run.results if r.verdict == "fail" and r.level == "error")
+    if run.status == 1 or any(errors):
+        return "no"
+    is_compared = run.whole_model and run.whole_model.verdict != "bypass"
+    return "yes" if is_compared and not run.status else "unknown"
+
+
+def shipping(runs: Sequence[Run]) -> str:
+    """Whether to ship, for one model's runs. Other reports answer another question."""
+    if len({run.model for run in runs}) != 1 or any(run.sweep or run.baseline for run in runs):
+        return ""
+    safe = ", ".join(run.runtime for run in runs if safety(run) == "yes")
+    rest = [run for run in runs if safety(run) != "yes"]
+    if not rest:
+        return f"It is safe to ship on {safe}."
+    if safe:
+        return f"It is safe to ship on {safe}, but not on {', '.join(r.runtime for r in rest)}."
+    if all(safety(run) == "unknown" for run in rest):
+        return "Do not ship it yet: nothing shows that the whole model is right."
+    if any(map(_wrote_nothing, rest)):
+        return "There is no file to ship."
+    if any(run.status for run in rest):
+        return "Do not ship it."
+    return "Ship it only if you accept its known failures."
+
+
 def standing(run: Run) -> Standing:
     """Never a pass for a model that is wrong, whatever a baseline or the settings excuse."""
     if run.status == 1:
@@ -140,6 +168,8 @@ def _verdict(run: Run) -> str:
         return "interrupted, with no fault found so far"
     if run.unfinished:
         return "the check did not finish"
+    if run.not_compared:
+        return "the whole model could not be compared"
     return "too little was checked" if run.coverage else "nothing was checked"
 
 
@@ -173,7 +203,10 @@ def _fault_in(run: Run) -> str:
     }
     if found - {rules.COSTLY_LAYER.id} == {rules.ANSWERS_CHANGE.id}:
         return "the file changes too many answers to ship"
-    return f"the {'file' if run.file else 'export'} is wrong"
+    wrong = f"the {'file' if run.file else 'export'} is wrong"
+    is_late = bool(run.steps and run.steps.first_wrong)
+    is_late &= all(each.probe == "steps" for result in counting for each in result.findings)
+    return f"{wrong} from step {run.steps.first_wrong} on" if run.steps and is_late else wrong
 
 
 def _no_fault(runs: Sequence[Run]) -> str:

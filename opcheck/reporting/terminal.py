@@ -55,6 +55,8 @@ def _lines(runs: Sequence[Run]) -> Iterator[Line]:
     if len(runs) > 1:
         yield _BLANK
         yield line(f"{headlines.subject(runs)}: {headlines.headline(runs)}.", "bold")
+    if verdict := headlines.shipping(runs):
+        yield line(verdict, "bold")
     # Said once, since the runs of a log nearly always share them.
     upgrades = (each for run in runs if run.baseline for each in run.baseline.versions.items())
     for name, (old, new) in dict.fromkeys(upgrades):

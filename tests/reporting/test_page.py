@@ -14,9 +14,11 @@ from opcheck import Report
 from opcheck.baselines.diff import compared
 from opcheck.batch.jobs.job import Job, failure
 from opcheck.reporting.picture import engine
-from opcheck.results import rules
+from opcheck.results import messages, rules
+from opcheck.results.agreement import Agreement
 from opcheck.results.mending import Attempt, Mending
 from opcheck.results.records import Baseline, Sweep
+from opcheck.results.steps import Steps
 from tests import logs
 from tests.drawn import MARKUP, MISMATCH, ONNX, decoder, full_of_markup, mended, quantized
 from tests.support import PROJECT
@@ -428,3 +430,33 @@ def test_the_theme_is_remembered(page):
 def test_further_lines_stand_apart_from_the_functions_name(page):
     visit(page, logs.run(logs.fail(), logs.fail("other", location=logs.at(line=9))))
     expect(page.locator("#answer")).to_contain_text("in forward and 1 more line")
+
+
+def first_screen_says(page, runs, *texts):
+    """On a laptop, without scrolling, and the terminal says so too."""
+    page.set_viewport_size({"width": 1280, "height": 720})
+    visit(page, *runs)
+    for text in texts:
+        expect(page.locator("#answer").get_by_text(text).first).to_be_in_viewport()
+        assert text.lower() in str(Report(tuple(runs))).lower()
+
+
+def test_the_first_screen_says_whether_to_ship_why_not_and_what_to_do(page):
+    late = logs.model_fail(probe="steps", advice="Count positions from the past.")
+    stepped = logs.run(logs.ok(), late, steps=Steps(count=32, first_wrong=5))
+    first_screen_says(page, [stepped], "Do not ship it.", "from step 5 on", "Count positions")
+
+    changed = logs.model_fail(rule=rules.ANSWERS_CHANGE, probe="user", advice="Widen a layer.")
+    figures = Agreement(measure="top class", value=0.9, low=0.85, count=200)
+    lossy = logs.run(logs.ok(), changed, agreement=figures, file="int8.onnx")
+    first_screen_says(page, [lossy], "Do not ship it.", "90% on 200 inputs", "Widen a layer.")
+
+    both = decoder(1, 2), replace(decoder(1, 2, ["mlp_0_0"]), runtime="web")
+    safety = "safe to ship on onnxruntime, but not on web"
+    first_screen_says(page, both, safety, "is wrong on web", "custom_translation_table")
+
+    first_screen_says(page, [mended()], "It is safe to ship", "Wrote fixed.onnx", "Decomposed.")
+
+    bypassed = messages.bypassed(rules.ILL_CONDITIONED, "model")
+    unknown = logs.run(logs.ok(), bypassed, not_compared=True)
+    first_screen_says(page, [unknown], "Do not ship it yet", "not be compared", "Pass other inputs")

@@ -39,6 +39,11 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
             )
         # With gradients, torch lays attention out in a way that its exporter may trip over.
         model.requires_grad_(False)
+        if model.can_generate():
+            # A prompt padded on the left has rows with nothing to attend to. What the fused op
+            # gives there differs between PyTorch and ONNX, and what the plain ops give does not.
+            with _without_chatter():
+                model.set_attn_implementation("eager")
         pretrained = Pretrained(Path(name).resolve().name, model.eval(), _configuration(model))
         # Then a plain call gives tensors alone.
         model.config.use_cache = model.config.get_text_config(decoder=True).use_cache = False

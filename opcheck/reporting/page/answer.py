@@ -31,6 +31,9 @@ def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> FirstScreen:
     regressions = [card for card in counting if id(card.result) in worse]
     fresh = (c for c in cards if c.mark in summary.TROUBLE and c.result.change != "unchanged")
     lead = next(iter(regressions or counting), None) or next(fresh, None)
+    # Where the whole model was not compared, its reason says what to do.
+    reasons = (card for card in cards if card.run.not_compared and card.result.scope == "model")
+    lead = lead or next(reasons, None)
     mark = "fail" if status == 1 else "bypass"
     if status == 0:
         mark = "warning" if lead or any(map(summary.has_errors, runs)) else "pass"
