@@ -1,0 +1,86 @@
+"""The very instruction of the model's code at which a capture stopped, or assumed a size."""
+
+import dis
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+import numpy
+
+from opcheck.exporter.observed import Guard, observing
+from opcheck.fx import source
+from opcheck.mend.rewrites.text import Position
+from opcheck.support.errors import causes
+
+_NUMPY = os.path.dirname(numpy.__file__) + os.sep
+
+
+@dataclass(frozen=True)
+class Site:
+    code: CodeType
+    names: Mapping[str, Any] = field(compare=False)
+    """Its globals."""
+    operation: str
+    start: Position
+    end: Position
+
+
+@dataclass(frozen=True)
+class Stop:
+    """An error or a guard."""
+
+    sites: tuple[Site, ...]
+    """Innermost first."""
+    error: BaseException | None = None
+    guard: Guard | None = None
+    is_test: bool = False
+    """Whether the guard comes of the model's own question, rather than of an op."""
+
+
+def stops_of(capture: Callable[[], object], inputs: Sequence[Any]) -> list[Stop]:
+    """The guards in their order, then the error if there is one."""
+    stops = []
+
+    class Noting(list[Guard]):
+        def append(self, guard: Guard) -> None:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+            inner = list(itertools.takewhile(lambda frame: not _is_own(frame), frames))
+            asked = inner[-1].f_code.co_name in ("__bool__", "compared")
+            sites = _sites((frame, frame.f_lasti) for frame in frames[: len(inner) + 3])
+            stops.append(Stop(sites, guard=guard, is_test=asked))
+
+    with observing(inputs) as seen:
+        seen.guards = Noting()
+        try:
+            capture()
+        except Exception as error:
+            found = ((_sites(_frames(each.__traceback__)), each) for each in causes(error))
+            stops.append(Stop(*next((pair for pair in found if pair[0]), ((), error))))
+    return stops
+
+
+def _frames(entry: TracebackType | None) -> Iterator[tuple[FrameType, int]]:
+    if entry:
+        yield from _frames(entry.tb_next)
+        yield entry.tb_frame, entry.tb_lasti
+
+
+def _is_own(frame: FrameType) -> bool:
+    place = source.location_at(frame, frame.f_code.co_firstlineno)
+    return source.own_line([place]) is not None and not place.path.startswith(_NUMPY)
+
+
+def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, ...]:
+    sites = []
+    for frame, offset in frames:
+        if _is_own(frame):
+            *_, last = (each for each in dis.get_instructions(frame.f_code) if each.offset <= offset)
+            line, end_line, column, end_column = (each or 0 for each in last.positions or [0] * 4)
+            place = (line, column), (end_line, end_column)
+            sites.append(Site(frame.f_code, frame.f_globals, last.opname, *place))
+    return tuple(sites)
