@@ -101,7 +101,8 @@ def fate(mending: Mending, run: Run) -> str:
     how = "" if mending.changes else ", with no change"
     if run.status:
         how = ", which is still wrong" if run.status == 1 else ", which is not proven to be right"
-    return f"{limit}Wrote {run.file or 'the file'}{how}."
+    patch = mending.patch and f" The rewrites of the source are in {mending.patch}."
+    return f"{limit}Wrote {run.file or 'the file'}{how}.{patch}"
 
 
 def _milliseconds(seconds: float) -> str:

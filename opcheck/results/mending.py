@@ -3,6 +3,15 @@
 from opcheck.results.base import Location, Record
 
 
+class SourceEdit(Record, frozen=True):
+    """Whole lines of a Python file, and those that take their place."""
+
+    path: str
+    line: int
+    code: str
+    new_code: str
+
+
 class Change(Record, frozen=True, kw_only=True):
     """One cure that is in the written file."""
 
@@ -16,6 +25,8 @@ class Change(Record, frozen=True, kw_only=True):
     """The cost in ONNX nodes. It may be negative."""
     snippet: str = ""
     """Python that gives the same cure without opcheck, where there is such."""
+    edits: tuple[SourceEdit, ...] = ()
+    """Of a function that was rewritten. The snippet is their diff."""
 
 
 class Attempt(Record, frozen=True, kw_only=True):
@@ -40,3 +51,5 @@ class Mending(Record, frozen=True, kw_only=True):
     seconds_after: float | None = None
     bytes_before: int | None = None
     bytes_after: int | None = None
+    patch: str = ""
+    """The file that has all rewrites of the source, if one was written."""

@@ -23,7 +23,7 @@ from opcheck.results.mending import Mending
 from opcheck.runtimes import registry
 from opcheck.support.clashes import require_apart
 from opcheck.support.errors import InputError
-from opcheck.support.files import require_writable
+from opcheck.support.files import require_writable, write_atomically, writing
 
 if TYPE_CHECKING:
     from opcheck.mend.exports import Outcome
@@ -144,7 +144,19 @@ def delivered(
         return _with_mending(report, file=str(f))
     f = f if is_right else install.free_name(f)
     install.install(file, Path(os.path.realpath(f)))
-    return _with_mending(report, file=str(f), written=True)
+    return _with_mending(report, _with_patch(report, f), str(f), written=True)
+
+
+def _with_patch(report: Report, f: Path) -> Mending | None:
+    mending = report.runs[0].mending
+    if mending and any(change.edits for change in mending.changes):
+        from opcheck.mend.rewrites.diffs import patch_of
+
+        if patch := patch_of(mending.changes):
+            with writing(path := f.with_name(f"{f.name}.patch")):
+                write_atomically(path, patch)
+            return structs.replace(mending, patch=str(path))
+    return mending
 
 
 def _with_mending(

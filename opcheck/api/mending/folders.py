@@ -40,14 +40,16 @@ def fix_parts(
                 install.install(file, real / file.name)
             _add_configuration(parts[0], folder)
 
-    def in_folder(run: Run, file: Path) -> Run:
-        mending = run.mending and structs.replace(run.mending, written=is_written)
-        return structs.replace(
-            run, made_from=run.model, file=str(folder / file.name), mending=mending
-        )
+        def in_folder(run: Run, file: Path) -> Run:
+            patch = run.mending.patch if run.mending and is_written else ""
+            patch = patch and str(Path(patch).replace(folder / Path(patch).name))
+            mending = run.mending and structs.replace(run.mending, written=is_written, patch=patch)
+            return structs.replace(
+                run, made_from=run.model, file=str(folder / file.name), mending=mending
+            )
 
-    own_files = [file for file, each in zip(files, reports, strict=True) for _ in each.runs]
-    return Report(tuple(map(in_folder, report.runs, own_files)), report.attachments)
+        own_files = [file for file, each in zip(files, reports, strict=True) for _ in each.runs]
+        return Report(tuple(map(in_folder, report.runs, own_files)), report.attachments)
 
 
 def _add_configuration(target: Target, folder: Path) -> None:

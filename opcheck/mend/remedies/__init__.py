@@ -1,6 +1,7 @@
 """Every remedy of ``fix``. For each failure they are asked in this order, mildest first."""
 
 from opcheck.mend.remedies import arguments, graph, nodes, optimizer, other_exporter
+from opcheck.mend.rewrites.remedy import rewritten_source
 from opcheck.mend.runtime import remedies as runtime
 from opcheck.mend.shipped import remedies as shipped
 from opcheck.mend.trial import Remedy
@@ -14,6 +15,7 @@ REMEDIES: tuple[Remedy, ...] = (
     graph.strict_capture,
     arguments.registered_containers,
     arguments.larger_example,
+    rewritten_source,
     other_exporter.dynamo,
     other_exporter.torchscript,
     runtime.readable_format,

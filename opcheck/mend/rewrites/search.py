@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opcheck.exporter.observed import Guard
 from opcheck.mend.rewrites import expressions, statements
 from opcheck.mend.rewrites.exportable.branching import TooManyWays
 from opcheck.mend.rewrites.exportable.graph import Unmergeable
@@ -30,28 +29,32 @@ class Rewritten:
     sources: Sources
     error: BaseException | None
     """What still stops the capture."""
+    is_in_the_model: bool
 
 
 def rewritten(
     capture: Callable[[], object],
     inputs: Sequence[Any],
     sources: Sources,
-    is_harmful: Callable[[Guard], bool],
+    is_harmful: Callable[[Stop], bool],
+    on_step: Callable[[], None] = lambda: None,
 ) -> Rewritten:
-    """``inputs`` are the leaves of the captured arguments."""
+    """``inputs`` are the leaves of the arguments, and ``is_harmful`` is asked about each guard."""
     captured: Rewritten | None = None
     given_up: set[tuple[str, int]] = set()
     last_guard = None
     for _ in range(_MOST_EDITS):
+        on_step()
         with swapped_in(sources.values(), as_original=False):
             stops = stops_of(capture, inputs)
-        now = Rewritten(sources, stops[-1].error if stops else None)
+        last = stops[-1] if stops else Stop(())
+        now = Rewritten(sources, last.error, bool(last.sites))
         captured = captured if now.error else now
-        relevant = (stop for stop in stops if not stop.guard or is_harmful(stop.guard))
+        relevant = (stop for stop in stops if not stop.guard or is_harmful(stop))
         for stop in {id(s) if s.error else s.sites[:1]: s for s in relevant}.values():
             if _line_of(stop) not in given_up and (new := _edited(stop, sources)):
                 last_guard = last_guard if now.error else _line_of(stop)
-                sources = {**sources, (new.path, new.name): new}
+                sources = {**sources, new.key: new}
                 break
         else:
             if not (now.error and captured and last_guard):
@@ -75,7 +78,9 @@ def _edited(stop: Stop, sources: Sources) -> Source | None:
             text = Text(source.text)
             node = text.node_at(site.start, site.end)
             is_in_function = any(isinstance(n, ast.FunctionDef) for n in text.ancestors(node)[1:])
-            if is_in_function and (done := next(filter(None, _edits(text, node, site, stop)), None)):
+            if is_in_function and (
+                done := next(filter(None, _edits(text, node, site, stop)), None)
+            ):
                 line = source.original_lines()[site.start[0]]
                 code = linecache.getline(source.path, line).strip()
                 place = Location(source.path, line, source.name.rpartition(".")[2], code)

@@ -14,6 +14,7 @@ import numpy
 
 from opcheck.exporter.observed import Guard, observing
 from opcheck.fx import source
+from opcheck.mend.rewrites.sources import codes_in, functions_in
 from opcheck.mend.rewrites.text import Position
 from opcheck.support.errors import causes
 
@@ -60,8 +61,20 @@ def stops_of(capture: Callable[[], object], inputs: Sequence[Any]) -> list[Stop]
             capture()
         except Exception as error:
             found = ((_sites(_frames(each.__traceback__)), each) for each in causes(error))
-            stops.append(Stop(*next((pair for pair in found if pair[0]), ((), error))))
+            own = next((pair for pair in found if pair[0]), None)
+            stops += [Stop(*own)] if own else [*_calls_at(error), Stop((), error)]
     return stops
+
+
+def _calls_at(error: Exception) -> Iterator[Stop]:
+    """Of an error in decomposition, only the line is known."""
+    line = source.location_of_error(error)
+    for function in functions_in(line.path) if line else ():
+        for code in (function.__code__, *codes_in(function.__code__)):
+            for each in dis.get_instructions(code):
+                site = _site(code, function.__globals__, each)
+                if line and each.opname.startswith("CALL") and site.start[0] == line.line:
+                    yield Stop((site,), error)
 
 
 def _frames(entry: TracebackType | None) -> Iterator[tuple[FrameType, int]]:
@@ -79,8 +92,13 @@ def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, ...]:
     sites = []
     for frame, offset in frames:
         if _is_own(frame):
-            *_, last = (each for each in dis.get_instructions(frame.f_code) if each.offset <= offset)
-            line, end_line, column, end_column = (each or 0 for each in last.positions or [0] * 4)
-            place = (line, column), (end_line, end_column)
-            sites.append(Site(frame.f_code, frame.f_globals, last.opname, *place))
+            *_, last = (
+                each for each in dis.get_instructions(frame.f_code) if each.offset <= offset
+            )
+            sites.append(_site(frame.f_code, frame.f_globals, last))
     return tuple(sites)
+
+
+def _site(code: CodeType, names: Mapping[str, Any], instruction: dis.Instruction) -> Site:
+    line, end_line, column, end_column = (each or 0 for each in instruction.positions or [0] * 4)
+    return Site(code, names, instruction.opname, (line, column), (end_line, end_column))

@@ -27,6 +27,10 @@ class Source:
     """That function, and those that it has made so far."""
     done: tuple[tuple[str, Location], ...] = ()
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.path, self.name
+
     def original_lines(self) -> list[int]:
         """For each line of the text, by its number. A new line counts as the next old one."""
         old, new = ([line.strip() for line in t.split("\n")] for t in (self.original, self.text))
@@ -51,8 +55,7 @@ def source_of(code: CodeType) -> Source | None:
     path, name = code.co_filename, outermost(code.co_qualname)
     if not (text := "".join(linecache.getlines(path))) or "<" in name:
         return None
-    codes = ((each, each.__code__) for each in _all_functions())
-    own = (f for f, c in codes if c.co_filename == path and outermost(c.co_qualname) == name)
+    own = (each for each in functions_in(path) if outermost(each.__code__.co_qualname) == name)
     return Source(path, name, text, text, tuple(own))
 
 
@@ -61,7 +64,7 @@ def swapped_in(sources: Iterable[Source], as_original: bool = True) -> Iterator[
     """``as_original``, the new code reports the lines of the user's file."""
     with contextlib.ExitStack() as stack:
         for source in sources:
-            codes = {code.co_qualname: code for code in _codes(_compiled(source, as_original))}
+            codes = {code.co_qualname: code for code in codes_in(_compiled(source, as_original))}
             for function in source.functions:
                 old = function.__code__
                 new = None if old.co_name.startswith("<") else codes.get(old.co_qualname)
@@ -86,19 +89,20 @@ def _compiled(source: Source, as_original: bool) -> CodeType:
     return compile(tree, source.path, "exec", dont_inherit=True)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
-            yield from (each, *_codes(each))
+            yield from (each, *codes_in(each))
 
 
-def _all_functions() -> list[FunctionType]:
+def functions_in(path: str) -> list[FunctionType]:
     """A child has frozen its parent's objects, which hides them. It must never collect those."""
     is_frozen, collects = gc.get_freeze_count() > 0, gc.isenabled()
     gc.disable()
     try:
         gc.unfreeze()
-        return [each for each in gc.get_objects() if type(each) is FunctionType]
+        functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+        return [each for each in functions if each.__code__.co_filename == path]
     finally:
         if is_frozen:
             gc.freeze()

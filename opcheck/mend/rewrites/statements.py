@@ -150,9 +150,7 @@ def _declare(
 ) -> list[str]:
     """The new function's first lines. Also edits what would mean something else inside it."""
     if found.unbound:
-        is_head = (
-            s for s in function.body[:-1] if isinstance(s, ast.Nonlocal | ast.Global)
-        )
+        is_head = (s for s in function.body[:-1] if isinstance(s, ast.Nonlocal | ast.Global))
         first = function.body[len(list(is_head)) + (ast.get_docstring(function) is not None)]
         unset = " = ".join([*found.unbound, f"{RUNTIME}.UNSET"])
         text.add_lines(start_of(first)[0], text.margin(first), [unset])

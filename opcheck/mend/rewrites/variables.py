@@ -4,8 +4,16 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from opcheck.mend.rewrites.text import COMPREHENSIONS, FUNCTIONS, LOOPS, SCOPES, Text
-from opcheck.mend.rewrites.text import end_of, own_nodes, start_of
+from opcheck.mend.rewrites.text import (
+    COMPREHENSIONS,
+    FUNCTIONS,
+    LOOPS,
+    SCOPES,
+    Text,
+    end_of,
+    own_nodes,
+    start_of,
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """SARIF's locations, stacks and quick fixes."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import sarif_om as om
@@ -10,6 +11,7 @@ from opcheck.reporting.sarif.format import ROOT
 from opcheck.reporting.sarif.objects import message, to_json
 from opcheck.results.base import Location
 from opcheck.results.cures import Cure
+from opcheck.results.mending import Change
 from opcheck.support import paths
 
 # VS Code lists a result that has no location at line 1 of every file.
@@ -52,6 +54,24 @@ def quick_fix(cure: Cure, root: str) -> om.Fix | None:
         artifact_location=_artifact(cure.line.path, root), replacements=[edit]
     )
     return om.Fix(description=message(f"Use {cure.change}"), artifact_changes=[change])
+
+
+def rewrite(changes: Sequence[Change], root: str) -> om.Fix | None:
+    """One fix for all, since the model exports only with all of them."""
+    files: dict[str, list[om.Replacement]] = {}
+    for edit in dict.fromkeys(edit for change in changes for edit in change.edits):
+        end = edit.line + edit.code.count("\n")
+        region = om.Region(start_line=edit.line, start_column=1, end_line=end, end_column=1)
+        content = om.ArtifactContent(text=edit.new_code)
+        if edit.code or edit.new_code:  # A redacted log has neither.
+            replacement = om.Replacement(deleted_region=region, inserted_content=content)
+            files.setdefault(edit.path, []).append(replacement)
+    edited = [
+        om.ArtifactChange(artifact_location=_artifact(path, root), replacements=replacements)
+        for path, replacements in files.items()
+    ]
+    description = message("Rewrite the model so that it exports")
+    return om.Fix(description=description, artifact_changes=edited) if edited else None
 
 
 def _artifact(name: str, root: str) -> om.ArtifactLocation:

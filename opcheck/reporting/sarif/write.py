@@ -64,6 +64,9 @@ def _results(
     for result, fingerprint in zip(results, fingerprints(identities), strict=True):
         written = _result(result, run.root, whose, scripts)
         written.partial_fingerprints = {KEY: fingerprint}
+        if result.mended and result.scope == "model" and run.mending:
+            rewrite = places.rewrite(run.mending.changes, run.root)
+            written.fixes = [rewrite] if rewrite else written.fixes
         if run.baseline:
             written.baseline_state = sarif_format.BASELINE_STATES.get(result.change, "unchanged")
         if result.suppression:

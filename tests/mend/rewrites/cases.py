@@ -92,7 +92,7 @@ def early_return_in_a_helper(self, x):
 
 @case(scaled)
 def conditional_expression(self, x):
-    gain = 2.0 if x.sum() > 0 and not x.std() > 3 or x.min() < -9 else 0.5
+    gain = 2.0 if (x.sum() > 0 and not x.std() > 3) or x.min() < -9 else 0.5
     return x * gain
 
 

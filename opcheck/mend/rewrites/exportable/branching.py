@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import itertools
 import operator
 import os
 import sys
@@ -27,8 +28,8 @@ MOST_WAYS = 32
 _INTERNAL = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
-assumptions: dict[tuple[str, str], None] = {}
-"""What the graph takes for granted: a function's qualified name, and a sentence."""
+assumptions: dict[tuple[str, int, str], None] = {}
+"""What the graph takes for granted: a file, a line, and what that line does."""
 
 
 class TooManyWays(Exception):
@@ -145,7 +146,7 @@ def _explore(
                 raise
             refusals.append(error)
             way.moments[0].rewind()
-            assumptions[place, f"the inputs never make it raise {type(error).__name__}"] = None
+            assumptions[*place, f"never raises {type(error).__name__}"] = None
         way.changes = state.undo()
         waiting += [[*way.answers[:at], False] for at in range(len(given), len(way.answers))]
     if not ways:
@@ -153,19 +154,21 @@ def _explore(
     return ways
 
 
-def _raised_on_purpose(error: Exception) -> str:
-    """The function whose ``raise`` or ``assert`` it comes from."""
+def _raised_on_purpose(error: Exception) -> tuple[str, int] | None:
+    """The ``raise`` or ``assert`` that it comes from."""
     last: Any = error.__traceback__
     while last.tb_next:
         last = last.tb_next
     code = last.tb_frame.f_code
     is_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return code.co_qualname if is_raise and not code.co_filename.startswith(_INTERNAL) else ""
+    is_own = not code.co_filename.startswith(_INTERNAL)
+    return (code.co_filename, last.tb_lineno) if is_raise and is_own else None
 
 
 def _joined(ways: list[_Way], state: State, flags: bool) -> Any:
     first = ways[0]
-    shared = len(os.path.commonprefix([way.answers for way in ways]))
+    answers = zip(*(way.answers for way in ways), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda each: len(set(each)) == 1, answers))
     same = _repeated(ways)
     slots = list(dict.fromkeys(slot for way in ways for slot in way.changes))
     values = [[way.result, *(way.changes.get(s, state.before(s)) for s in slots)] for way in ways]

@@ -169,7 +169,7 @@ def split(tensor: Tensor, size: Any, dim: Any = 0) -> Any:
         count = (length + size - 1) // size
         starts = torch.arange(count) * size
         ends = (starts + size).minimum(as_tensor(length))
-    return Lazy(count, lambda index: _part(tensor, dim, starts[index], ends[index]))
+    return Lazy(count, lambda index: _part(tensor, dim, starts[index], ends[index], size))
 
 
 @_instead_of(torch.chunk)
@@ -177,8 +177,11 @@ def chunk(tensor: Tensor, chunks: Any, dim: Any = 0) -> Any:
     return split(tensor, (tensor.shape[dim] + chunks - 1) // chunks, dim)
 
 
-def _part(tensor: Tensor, dim: Any, start: Tensor, end: Tensor) -> Tensor:
-    return tensor.index_select(dim, torch.arange(as_size(end - start)) + start)
+def _part(tensor: Tensor, dim: Any, start: Tensor, end: Tensor, most: Any) -> Tensor:
+    size = as_size(end - start)
+    if isinstance(most, builtins.int):
+        torch._check(size <= most)
+    return tensor.index_select(dim, torch.arange(size) + start)
 
 
 @_instead_of(lambda values, count: values)

@@ -1,7 +1,7 @@
 """Moves nodes of the running trace into a ``cond`` or a ``while_loop``.
 
 ``torch.cond`` compiles its branches, and so refuses most Python. Here the code is traced as any
-other, and its nodes are cut out afterwards. 
+other, and its nodes are cut out afterwards.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = (aten.item.default, aten._local_scalar_dense.default)
 _DENSE = {"memory_format": torch.contiguous_format}
+_FAR = 1024
 _PLACE = ("stack_trace", "nn_module_stack", "torch_fn")
 
 
@@ -86,6 +87,11 @@ def alternatives(size: Any) -> list[Any]:
     for symbol in getattr(whole, "free_symbols", set()) & choices.keys():
         return [each for one in choices[symbol] for each in alternatives(whole.subs(symbol, one))]
     return [whole]
+
+
+def upper_bound(expression: Any) -> int | None:
+    upper = _fake_mode().shape_env.bound_sympy(expression).upper
+    return int(upper) if upper.is_Integer and upper < _FAR else None
 
 
 @contextlib.contextmanager
@@ -300,7 +306,9 @@ def _operands(piece: Piece) -> list[Node]:
     for node in (*(n for each in piece.nodes for n in each.all_input_nodes), *piece.outputs):
         visit(node)
     for node in _constants(found):
-        node.meta.setdefault("val", _fake_mode().from_tensor(_attribute(node), static_shapes=True))
+        constant = _attribute(node)
+        with untraced():
+            node.meta.setdefault("val", _fake_mode().from_tensor(constant, static_shapes=True))
     return list(found)
 
 
@@ -363,7 +371,8 @@ def _is_simple(shape: Sequence[Any]) -> bool:
     """torch can join the strides of two results only if their sizes are plain."""
     is_unknown = symbolic_shapes.free_unbacked_symbols
     return all(
-        isinstance(size, int) or (size is not None and size.node.expr.is_Atom and not is_unknown(size))
+        isinstance(size, int)
+        or (size is not None and size.node.expr.is_Atom and not is_unknown(size))
         for size in shape
     )
 
@@ -375,7 +384,10 @@ def _flattened(piece: Piece, ends: Sequence[Node], shapes: Sequence[Sequence[Any
         outputs.append(value := value_of(node))
         if not _is_simple(shape):
             sizes = (own for own, size in zip(value.shape, shape, strict=True) if size is None)
-            outputs[-1:] = value.flatten(), *(torch.scalar_tensor(n, dtype=torch.int64) for n in sizes)
+            outputs[-1:] = (
+                value.flatten(),
+                *(torch.scalar_tensor(n, dtype=torch.int64) for n in sizes),
+            )
     more = piece_since(start, outputs)
     start.resume()
     return Piece([*piece.nodes, *more.nodes], more.outputs)

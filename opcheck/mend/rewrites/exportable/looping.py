@@ -79,7 +79,8 @@ def _as_graph(one: "_Loop") -> None:
         # The first step differs from the others, as where it finds None for a cache.
         going, one.first = one.advance(0), 1
         if one.sequence is None or not isinstance(one.sequence.length, int):
-            assumptions[one.functions[0].__qualname__, "its loop runs at least once"] = None
+            code = one.functions[0].__code__
+            assumptions[code.co_filename, code.co_firstlineno, "loops at least once"] = None
         one.rehearse()
     one.emit(going)
 
@@ -224,7 +225,8 @@ class _Loop:
 def _growth(before: Any, after: Any) -> int | None:
     """The most that one step adds, if that is a plain number."""
     steps = [each - graph.expression(before) for each in graph.alternatives(after)]
-    return max(0, *map(int, steps)) if all(step.is_Integer for step in steps) else None
+    bounds = list(map(graph.upper_bound, steps))
+    return None if None in bounds else max(0, *filter(None, bounds), 0)
 
 
 def _padded(tensor: Tensor, axis: int, size: Any) -> Tensor:
