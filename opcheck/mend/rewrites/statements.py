@@ -89,7 +89,8 @@ def _replace_jumps(
     text: Text, loop: ast.For | ast.While, function: ast.FunctionDef
 ) -> tuple[dict[str, str], list[str]]:
     """Returns new variables with their first values, and the lines that read them."""
-    flags, after, jumps = {}, [], list(_jumps(loop.body))
+    flags: dict[str, str] = {}
+    after, jumps = [], list(_jumps(loop.body))
     result, returned, ended = (text.new_name(s, function) for s in ("result", "returned", "ended"))
     if any(isinstance(jump, ast.Return) for jump in jumps):
         flags |= {result: f"{RUNTIME}.UNSET", returned: "False"}

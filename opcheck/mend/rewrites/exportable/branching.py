@@ -109,7 +109,8 @@ def truth(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return _size_test(value) if isinstance(value, graph.SYMBOLIC) else as_tensor(bool(value))
     value = value if value.dtype is torch.bool else value != 0
-    return value.reshape(()) if value.ndim else value
+    test: Tensor = value.reshape(()) if value.ndim else value
+    return test
 
 
 def _size_test(value: Any) -> Tensor:
@@ -117,7 +118,7 @@ def _size_test(value: Any) -> Tensor:
     node = graph.node_of(value)
     if node and node.target in _COMPARISONS:
         sides = (graph.value_of(side) if isinstance(side, Node) else side for side in node.args)
-        return truth(node.target(*map(as_tensor, sides)))  # type: ignore[operator]
+        return truth(node.target(*map(as_tensor, sides)))
     return truth(as_tensor(value))
 
 

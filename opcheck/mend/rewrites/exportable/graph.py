@@ -25,7 +25,7 @@ __all__ = ["FakeTensor", "pytree"]
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS = (aten.item.default, aten._local_scalar_dense.default)
-_DENSE = {"memory_format": torch.contiguous_format}
+_DENSE: dict[str, Any] = {"memory_format": torch.contiguous_format}
 _FAR = 1024
 _PLACE = ("stack_trace", "nn_module_stack", "torch_fn")
 
@@ -194,7 +194,7 @@ def choose(condition: Node, yes: Piece, no: Piece) -> Piece:
 
 def repeat(carried: Sequence[Tensor], step: Callable[[list[Tensor]], list[Tensor]]) -> list[Tensor]:
     """A ``while_loop`` that goes on while the first carried tensor is true."""
-    starts = [_traced(tensor.clone(**_DENSE)) for tensor in carried]  # type: ignore[arg-type]
+    starts = [_traced(tensor.clone(**_DENSE)) for tensor in carried]
     outside = Moment()
     stand_ins = [torch.empty_like(value_of(node)) for node in starts]
     inputs, inside = list(map(_traced, stand_ins)), Moment()

@@ -141,7 +141,7 @@ class _Loop:
         self._slots = list(dict.fromkeys(slot for sample in self._samples for slot in sample))
         values = [self._values(sample) for sample in self._samples]
         self._forms = [form_of(each, flags=True) for each in zip(*values, strict=True)]
-        histories = []
+        histories: list[tuple[Tensor, ...]] = []
         with graph.untraced():
             for form, each in zip(self._forms, zip(*values, strict=True), strict=True):
                 taken = (form.tensors(value) for value in each if value is not UNSET)

@@ -21,10 +21,7 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     # torch.tensor would give a constant, with which torch computes during the export.
-    if isinstance(value, bool | torch.SymBool):
-        return torch.scalar_tensor(value, dtype=torch.bool)
-    is_whole = isinstance(value, int | torch.SymInt)
-    return torch.scalar_tensor(value, dtype=torch.int64 if is_whole else torch.get_default_dtype())
+    return torch.scalar_tensor(value, dtype=dtype_of([value]))
 
 
 def as_number(value: Any) -> Any:
@@ -137,7 +134,7 @@ def dtype_of(values: Sequence[Any]) -> torch.dtype:
     dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
     if not any(dtype.is_floating_point for dtype in dtypes):
         kinds = set(map(type, values))
-        dtypes += [torch.get_default_dtype()] if kinds & {float, torch.SymFloat} else []
+        dtypes += [torch.get_default_dtype()] if any(issubclass(k, float | torch.SymFloat) for k in kinds) else []
         dtypes += [torch.int64] if kinds & {int, torch.SymInt} else []
     return [torch.bool, *itertools.accumulate(dtypes, torch.promote_types)][-1]
 
@@ -169,7 +166,7 @@ class Growing(Lazy):
         return layout_of(self.items).rows(self.items)
 
     @property
-    def length(self) -> Any:  # type: ignore[override]
+    def length(self) -> Any:
         return sum(item.count if isinstance(item, Rows) else 1 for item in self.items)
 
     @property
@@ -177,7 +174,7 @@ class Growing(Lazy):
         rows = self.rows
         return rows.data if rows.axis is None else None
 
-    def at(self, index: Any) -> Any:  # type: ignore[override]
+    def at(self, index: Any) -> Any:
         return self.rows.at(index)
 
     def __getitem__(self, index: Any) -> Any:
