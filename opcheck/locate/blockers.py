@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 import inspect
+import itertools
+import linecache
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,8 +60,14 @@ _LOOP = re.compile(r"\bfor\b.+\bin\b|\.(unbind|split|tolist)\(|(?<![\w.])(list|r
 _BRANCH = (
     Kind.VALUE_IN_PYTHON,
     "a branch depends on the data, and a graph holds only one path",
-    "Compute both sides and choose with torch.where, or use torch.cond (torch.while_loop for a"
-    " loop). If it only checks the data, skip it when torch.compiler.is_exporting().",
+    "Compute both sides and choose with torch.where, or use torch.cond. If it only checks the"
+    " data, skip it when torch.compiler.is_exporting().",
+)
+_OPEN_LOOP = (
+    Kind.VALUE_IN_PYTHON,
+    "the length of a loop depends on the data, and a graph holds only the steps that were traced",
+    "Use torch.while_loop: carry a flag in place of break, and a tensor of the greatest length in"
+    " place of a list. Or always run the most steps, and mask those after the end.",
 )
 _PYTHON_NUMBER = (
     Kind.VALUE_IN_PYTHON,
@@ -125,6 +133,7 @@ def from_obstacle(obstacle: Obstacle) -> Blocker:
         texts = _BRANCH if in_python and obstacle.is_condition else _PYTHON_NUMBER
     lines = lines_of(obstacle.stack, *(line for _, line in obstacle.origins))
     is_torchs = texts[0] is Kind.OTHER and not isinstance(obstacle.error, NoFakeKernel)
+    texts = _for_loops(texts, lines)
     return Blocker(*texts, lines, obstacle.error if is_torchs else None, stack=obstacle.stack)
 
 
@@ -134,7 +143,19 @@ def from_export(stage: str, error: BaseException) -> Blocker:
 
 def from_error(error: BaseException) -> Blocker:
     stack = source.stack_of_error(error)
-    return Blocker(*_texts_for(error), lines_of(stack), error, stack=stack)
+    lines = lines_of(stack)
+    return Blocker(*_for_loops(_texts_for(error), lines), lines, error, stack=stack)
+
+
+def _for_loops(texts: tuple[Kind, str, str], lines: Sequence[Location]) -> tuple[Kind, str, str]:
+    """A test that ends a loop, and a number of steps, need other advice than a branch."""
+    if texts not in (_BRANCH, _PYTHON_NUMBER) or not lines:
+        return texts
+    head, *rest = linecache.getlines(lines[0].path)[lines[0].line - 1 :] or [""]
+    inner = re.compile(rf"\s{{{len(head) - len(head.lstrip()) + 1}}}")
+    block = "".join([head, *itertools.takewhile(inner.match, rest)])
+    ends_loop = re.search(r"\A\s*(while|for)\b|[\s:]break\s*(#.*)?$", block, re.MULTILINE)
+    return _OPEN_LOOP if ends_loop else texts
 
 
 def from_decomposition(error: BaseException) -> Blocker:

@@ -12,6 +12,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 
 from opcheck.exporter.declared_dims import as_traced_export
+from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Exporter
 from opcheck.fx import source
 from opcheck.isolation.forking import isolated
@@ -40,6 +41,12 @@ def dynamo(failure: Failure, trial: Trial) -> Iterator[Build]:
         old = ir.load(trial.file)
         settings["opset_version"] = old.opset_imports.get("")
         edits = (functools.partial(_conform, old, settings.get("dynamic_axes") or {}), *edits)
+    if axes := settings.get("dynamic_axes"):
+        # With dynamo=True they are taken by position, and there must be one for each input.
+        names = iter(settings.get("input_names") or ())
+        leaves = enumerate(pytree.tree_leaves(subject.arguments))
+        own = [(leaf is not None and next(names, "")) or f"input_{at}" for at, leaf in leaves]
+        settings["dynamic_axes"] = {name: axes.get(name) for name in own}
     yield trial.build.changed(
         "exported with dynamo=True, in place of TorchScript",
         _SNIPPET.format(True),

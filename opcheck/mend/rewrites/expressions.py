@@ -26,7 +26,9 @@ _PACKING = {each: each.__name__ for each in (rnn.pack_padded_sequence, rnn.pad_p
 _TWINS: dict[Any, str] = {
     **{getattr(builtins, name): name for name in _BUILTINS},
     **{getattr(torch, name): name for name in _TORCH},
-    torch.concat: "cat", torch.as_tensor: "tensor", rnn.pad_sequence: "pad_sequence",
+    torch.concat: "cat",
+    torch.as_tensor: "tensor",
+    rnn.pad_sequence: "pad_sequence",
 }
 _TYPED = {torch.LongTensor: "int64", torch.FloatTensor: "float32", torch.Tensor: "float32"}
 

@@ -134,7 +134,11 @@ def dtype_of(values: Sequence[Any]) -> torch.dtype:
     dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
     if not any(dtype.is_floating_point for dtype in dtypes):
         kinds = set(map(type, values))
-        dtypes += [torch.get_default_dtype()] if any(issubclass(k, float | torch.SymFloat) for k in kinds) else []
+        dtypes += (
+            [torch.get_default_dtype()]
+            if any(issubclass(k, float | torch.SymFloat) for k in kinds)
+            else []
+        )
         dtypes += [torch.int64] if kinds & {int, torch.SymInt} else []
     return [torch.bool, *itertools.accumulate(dtypes, torch.promote_types)][-1]
 
