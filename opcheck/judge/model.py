@@ -1,4 +1,4 @@
-"""Judging the outputs of many ops, where rounding adds up. docs/verdicts.md gives the method."""
+"""Judging the outputs of many ops, where rounding adds up. limits.py gives the rules."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Judging one node. docs/verdicts.md gives the method."""
+"""Judging one node. limits.py gives the rules."""
 
 import functools
 import math

@@ -9,8 +9,9 @@ import torch
 
 from opcheck.judge import limits
 from opcheck.judge.outcome import Differs, Inconclusive, Match
+from tests.files import compare, traced
 from tests.judge.test_excuses import model, node
-from tests.support import aten, check, randn
+from tests.support import Mlp, aten, check, randn
 
 
 def test_each_limit_is_followed_by_its_reason():
@@ -71,3 +72,15 @@ def test_the_reference_does_not_inherit_a_lower_precision():
 
     assert {result.verdict for result in report.results} == {"pass"}
     assert not report.runs[0].excuses
+
+
+@pytest.mark.slow
+def test_the_callers_autocast_does_not_blur_the_reference_of_a_float32_file():
+    model, args = Mlp().eval(), (randn(4, 8),)
+    path = traced(model, args)
+    with torch.autocast("cpu"):
+        right = compare(model, args, path)
+        model.layers[1].weight.data *= 1.005
+        wrong = compare(model, args, path)
+
+    assert (right.status, wrong.status) == (0, 1)

@@ -1,6 +1,7 @@
 """Random models: both sides get the same noise, and each random op's law is tested by itself."""
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnxscript import opset20 as op
@@ -171,3 +172,38 @@ def test_rare_events_raise_no_alarm(size, chance):
     for actual, expected in (torch.rand(10, 2, 16, size) < chance).float():
         assert not isinstance(compare_spreads(0, actual, expected), Differs)
         assert not isinstance(compare_laws(0, actual, expected), Differs)
+
+
+def written(text, opset=18):
+    header = f'<ir_version: 8, opset_import: ["": {opset}]> g (float[N,16] x) => (float[N,16] y)'
+    onnx.save(onnx.parser.parse_model(f"{header} {{ {text} }}"), "model.onnx")
+    return "model.onnx"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("text", "opset", "status"),
+    [
+        ("n = RandomUniform<shape=[16], low=-2.0, high=5.0>() y = Add(x, n)", 11, 0),
+        ("n = RandomNormalLike<mean=3.0, scale=0.5>(x) y = Mul(x, n)", 13, 0),
+        ("n = Multinomial<sample_size=16>(x) y = Cast<to=1>(n)", 18, 0),
+        ("n = RandomNormalLike(x) y = Add(x, n)", 9, 4),
+    ],
+    ids=["uniform", "normal", "multinomial", "too old to share noise"],
+)
+def test_each_random_op_of_onnx_against_itself(text, opset, status):
+    path = written(text, opset)
+
+    assert opcheck.compare(path, (randn(4, 16),), path, options=QUIET).status == status
+
+
+@slow
+def test_a_kernel_that_draws_from_another_law_is_found():
+    path = written("p = Sigmoid(x) y = Bernoulli(p)")
+    [drawn] = onnxruntime.InferenceSession(path).run(None, {"x": torch.full((99, 16), 3.0).numpy()})
+    if drawn.mean() > 0.5:
+        pytest.skip("upstream has fixed it")
+
+    [result] = fails(opcheck.compare(path, (randn(4, 16),), path, options=QUIET), "model")
+
+    assert (result.stage, result.findings[0].symptom) == ("runtime", "has another distribution")

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.inputs.data.fitting import first_inputs
@@ -16,7 +18,7 @@ from opcheck.models.onnx_reference import OnnxReference
 from opcheck.models.reference import Reference
 from opcheck.models.sequences import pack_lists
 from opcheck.models.trace import Trace
-from opcheck.onnx_graph import containers
+from opcheck.onnx_graph import containers, narrow
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.registry import OPENVINO_FX
@@ -64,6 +66,9 @@ class Sides:
     def reference(self) -> Reference:
         request, options = self.request, self.options
         if not isinstance(request.reference, Path):
+            if narrow.kind_of_file(self.file) not in narrow.HALVES:
+                # The caller's autocast is not in this file, and would only blur the reference.
+                self._cleanup.enter_context(torch.autocast("cpu", enabled=False))
             pack_lists(request.reference, self.file)
             return ModuleReference.for_a_file(
                 request.reference, request.args, request.kwargs, options
