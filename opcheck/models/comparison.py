@@ -119,13 +119,10 @@ def _read(case: Case, outputs: Outputs) -> Outputs:
 
 
 def _together(case: Case, parts: Sequence[Judged]) -> Judged:
+    if not parts:
+        return Judged(case, Inconclusive(rules.NO_VALID_INPUTS, "it has no outputs to compare"))
     ranked = sorted(parts, key=lambda part: (part.level != "error", part.level == "none"))
-    first = next(
-        iter(ranked), Judged(case, Inconclusive(rules.NO_VALID_INPUTS, "it has no outputs"))
-    )
-    ratios = [ratio for part in parts for ratio in part.ratios]
-    if not parts or (
-        first.level != "none" and not first.ratios
-    ):  # An exact output is wrong: that is no noise.
+    first, ratios = ranked[0], [ratio for part in parts for ratio in part.ratios]
+    if first.level != "none" and not first.ratios:  # An exact output is wrong: that is no noise.
         return first
     return replace(first, outcome=gravest(part.outcome for part in ranked), ratios=ratios)
