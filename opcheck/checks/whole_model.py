@@ -10,6 +10,7 @@ from opcheck.exporter.observed import Guard
 from opcheck.fx import tensors
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.courses import Courses
+from opcheck.judge import limits
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.outcome import Differs, Inconclusive, Match
 from opcheck.locate.failure import Failure, add_failure
@@ -58,7 +59,25 @@ class WholeModel:
 
     def judge(self, case: Case) -> Judged:
         """Leaves no mark on the result."""
-        return self._locator.settle(self._comparison.judge(case, self._model), self._model)
+        comparison, model = self._comparison, self._model
+        labels = [tensors.is_integer(output) for output in comparison.expected(case)]
+        if any(labels) and not (comparison.traits.kind or comparison.traits.random):
+            # A label that flips is settled at its node for far less than measuring rounding costs.
+            hasty = comparison.judge(case, model, in_haste=True)
+            if isinstance(wrong := hasty.outcome, Differs) and wrong.mismatch:
+                hasty = (
+                    self._locator.settle(hasty, model) if labels[wrong.mismatch.output] else hasty
+                )
+            if isinstance(hasty.outcome, Match):
+                return hasty
+        return self._locator.settle(comparison.judge(case, model), model)
+
+    def _judge_roughly(self, case: Case) -> Judged:
+        """Once the model is known to be wrong, a gross error needs no measuring."""
+        hasty = self._comparison.judge(case, self._model, in_haste=True)
+        mismatch = hasty.outcome.mismatch if isinstance(hasty.outcome, Differs) else None
+        is_open = mismatch and float(mismatch.excess) < limits.GROSS_EXCESS
+        return self.judge(case) if is_open else hasty
 
     def check(self, real: Iterable[Case], made_up: Iterable[Case], courses: Courses | None) -> None:
         """A model that is wrong anyway needs no more made-up inputs."""
@@ -87,7 +106,9 @@ class WholeModel:
         failure = next(filter(is_of_size, self.failures), None)
         if failure and self.judged[0].level == "none":
             deadline = time.monotonic() + self._record.options.timeout
-            search = SizeSearch(cases.sizes, cases.sizes.axes, self.judge, guards, deadline)
+            search = SizeSearch(
+                cases.sizes, cases.sizes.axes, self._judge_roughly, guards, deadline
+            )
             at = self.failures.index(failure)
             self.failures[at : at + 1] = search.explained(failure)
 

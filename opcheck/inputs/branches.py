@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,14 +56,17 @@ def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -
 class _Search:
     def __init__(self, decide: Decide, first: Decisions, only_settings: bool) -> None:
         self._decide, self._only_settings = decide, only_settings
-        self._seen: dict[Place, set[bool | float]] = defaultdict(set)
+        self._seen: dict[tuple[Place, int], set[bool | float]] = defaultdict(set)
         self._integers: set[int] = set()
         self._runs, self._deadline = 0, time.process_time() + limits.BRANCH_SECONDS
         self.found: list[Inputs] = []
         self._is_new(first)
 
     def ways(self) -> Ways:
-        return Ways(self.found, [at for (at, _), seen in self._seen.items() if _is_one_sided(seen)])
+        sides: dict[Place, set[bool | float]] = defaultdict(set)
+        for (place, _), seen in self._seen.items():
+            sides[place] |= seen
+        return Ways(self.found, [at for (at, _), seen in sides.items() if _is_one_sided(seen)])
 
     def is_over(self) -> bool:
         is_late = self._runs > _ALWAYS_TRIED and time.process_time() > self._deadline
@@ -141,9 +144,11 @@ class _Search:
     def _is_new(self, made: Decisions) -> bool:
         """Another side of a branch, a number beyond those seen so far, or no hits at all."""
         self._integers |= {number for number in made.integers if abs(number) < 2**31}
-        is_new = False
+        is_new, turns = False, Counter[Place]()
         for place, value in made.made:
-            seen = self._seen[place]
+            # Each turn of a loop may take a branch of its own, as over experts.
+            turns[place] += isinstance(value, bool)
+            seen = self._seen[place, turns[place]]
             if value not in seen and (_wants_more(seen) or value == 0) and _extends(seen, value):
                 seen.add(value)
                 is_new = True
@@ -188,6 +193,13 @@ def _last_off(value: Tensor) -> Tensor:
     return changed
 
 
+def _shifted(value: Tensor) -> Tensor:
+    """Each channel by an amount of its own, as from one picture or speaker to the next."""
+    axis = int(torch.randint(value.ndim, ())) if value.ndim > 1 else 0
+    shifts = torch.randn([size if at == axis else 1 for at, size in enumerate(value.shape)])
+    return value / 4 + (shifts * 8 * _step(value)).to(value)
+
+
 _CHANGES: list[tuple[Change, Change, Change]] = [
     (lambda x: x * 0.5, _drawn, _drawn),
     (torch.neg, lambda x: torch.full_like(x, int(x.max())), torch.ones_like),
@@ -198,5 +210,6 @@ _CHANGES: list[tuple[Change, Change, Change]] = [
     (lambda x: -x.abs().to(x), _drawn, _drawn),
     (torch.zeros_like, _drawn, _drawn),
     (lambda x: x.flatten()[:1].expand(x.numel()).reshape(x.shape).clone(), _drawn, _drawn),
+    *[(_shifted, _drawn, _drawn)] * 4,
 ]
 """For floats, integers and booleans."""

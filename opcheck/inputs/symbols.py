@@ -28,6 +28,15 @@ class Sizes:
         chosen = {symbol: self._value(symbol) for symbol in expression.free_symbols}
         return _PYTHON_TYPES[type(value)](expression.xreplace(chosen))
 
+    def defines(self, metadata: Any) -> bool:
+        """At some sizes, an expression that torch derived from the example divides by zero."""
+        try:
+            for part in symbolic_parts(metadata):
+                self.evaluate(part)
+        except ZeroDivisionError:
+            return False
+        return True
+
     def byte_size(self, metadata: Any) -> int:
         return sum(
             math.prod(map(self.evaluate, tensor.shape)) * tensor.element_size()

@@ -65,6 +65,8 @@ JUMPING_SHARE = 0.1
 """Share of the elements: those that move most are left out of what their neighbours may move."""
 HOPELESS_EXCESS = 30
 """Times the allowance: further runs will not explain an error that is this far beyond it."""
+GROSS_EXCESS = 100
+"""Times the share: in the search for the sizes that work, such an error counts unmeasured."""
 RUNS_BEFORE_HOPELESS = 3
 """Runs: the float64 one and a pair, since one push alone may leave a choice as it was."""
 OVERFLOW_TIMES_SHARE = 4

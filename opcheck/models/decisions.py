@@ -23,6 +23,7 @@ from opcheck.runtimes.protocol import RuntimeFailure
 _TO_PYTHON = {*escapes.TO_PYTHON, "equal", "allclose"}
 _SIZED_BY_DATA = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "isin"}
+_RANKINGS = {"topk", "argmax", "argsort", "sort"}
 _MOST_COMPARISONS = 16
 
 Place = tuple[Hashable, int]
@@ -112,6 +113,8 @@ class _Watching(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if name.strip("_") in _COMPARISONS and len(args) > 1:
             self._note_comparison(*args[:2])
+        elif name in _RANKINGS and getattr(args[0], "requires_grad", False) and args[0].ndim:
+            self._note_ranking(args[0])
         elif name in _TO_PYTHON and args and isinstance(args[0], Tensor):
             self._note_comparison(args[0], 0.0)
             args = args[0].detach(), *args[1:]
@@ -127,6 +130,14 @@ class _Watching(TorchFunctionMode):
     def _note(self, value: bool | float) -> None:
         caller = sys._getframe(2)
         self.decisions.made.append(((source.running_location(caller), caller.f_lasti), value))
+
+    def _note_ranking(self, scores: Tensor) -> None:
+        """How far each of a few candidates, such as experts, is behind the best."""
+        margins = self.decisions.margins
+        if 1 < scores.shape[-1] <= _MOST_COMPARISONS - len(margins):
+            for at, own in enumerate(scores.unbind(-1)):
+                others = torch.cat([scores[..., :at], scores[..., at + 1 :]], -1)
+                margins.append(own - others.amax(-1))
 
     def _note_comparison(self, one: Any, other: Any) -> None:
         decisions = self.decisions

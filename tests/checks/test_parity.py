@@ -47,7 +47,8 @@ def test_check_of_a_model_agrees_with_compare_of_its_file(path):
     forget_recurrent_kernels()
     checked = opcheck.check(model, args, f="model.onnx", options=options_for(case), **settings)
     assert_as_labelled(checked, case)
-    if not Path("model.onnx").exists():
+    # ``compare`` puts a module in eval mode, which makes it another reference.
+    if model.training or not Path("model.onnx").exists():
         assert checked.status == 1
         return
 

@@ -94,7 +94,7 @@ class MadeUpProbes:
             return tuple(sizes.values.get(symbol, sizes.data_dependent) for symbol in symbols)
 
         seen = {relevant(self._axes.example)}
-        for sizes in choices:
+        for sizes in (each for each in choices if each.defines([call.inputs, call.output])):
             if relevant(sizes) not in seen and not self._is_rounded_to_empty(call, sizes):
                 seen.add(relevant(sizes))
                 emptied = "a data-dependent size of 0" if sizes.data_dependent == 0 else ""
