@@ -34,7 +34,6 @@ _MISSING = re.compile(r"Unsupported operations|Can't create layer")
 # Field numbers in onnx.proto, and its element types. Another environment has no onnx package.
 _GRAPH, _OUTPUT, _NAME, _ELEMENT_TYPE, _SHAPE, _DIM = 7, 12, 1, (2, 1, 1), (2, 1, 2), 1
 _DTYPES = {2: "u1", 3: "i1", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
-_HAS_ALL_RANKS_AND_TYPES = int(cv2.__version__.split(".")[0]) >= 5
 
 
 class OpenCv:
@@ -83,11 +82,9 @@ def _failure(error: Exception) -> Exception:
 
 
 def _as_declared(array: Array, declared: bytes) -> Array:
-    """A matrix of OpenCV 4 has two dimensions or more, and holds nearly all as float32."""
-    if _HAS_ALL_RANKS_AND_TYPES:
-        return array
+    """OpenCV gives a matrix the rank and the type that suit it. No value is lost by that."""
     ranks = [len(list(_fields(shape, _DIM))) for shape in _fields(declared, *_SHAPE)]
-    if ranks in ([0], [1]) and array.ndim == 2 and array.size == max(array.shape):
+    if ranks in ([0], [1]) and array.ndim in (1, 2) and array.size == max(array.shape):
         array = array.reshape(() if ranks == [0] and array.size == 1 else -1)
     dtype = _DTYPES.get(next(_fields(declared, *_ELEMENT_TYPE), 0), array.dtype)
     return (
