@@ -1,6 +1,7 @@
 """``nox`` runs tests, lint and types. ``nox --list`` shows the slower sessions."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def slow(session):
     """The whole corpus with its reproductions, a model over 2 GB, and other long tests."""
     install(session, "test", PLAYWRIGHT_FOR_FIREFOX)
     others = ["--ignore=tests/checks/test_pretrained.py", "--ignore=tests/api/test_executorch.py"]
+    others += ["--ignore=tests/runtimes/test_real_models.py"]
     session.run("pytest", "-m", "slow", "-n", "2", *others, *session.posargs)
 
 
@@ -56,6 +58,43 @@ def models(session):
     """Pretrained models from huggingface.co."""
     install(session, "test,models")
     session.run("pytest", "-m", "slow", "tests/checks/test_pretrained.py", *session.posargs)
+
+
+@nox.session
+def runtimes(session):
+    """The browser, WebGPU, OpenCV and ONNX Runtime 1.17. Needs npm, and Vulkan or micromamba."""
+    install(session, "test,hf,webgpu")
+    folder = Path(session.create_tmp()).absolute()
+    package = ["--no-save", "--ignore-scripts", "--prefix", folder, "onnxruntime-web"]
+    session.run("npm", "install", *package, external=True)
+    old = folder / "old"
+    session.run("python", "-m", "venv", "--without-pip", old)
+    session.run("pip", "--python", old, "install", "-q", "onnxruntime==1.17.3", "numpy<2")
+    found = {
+        "NODE_PATH": folder / "node_modules",
+        "OPCHECK_OLD_ONNXRUNTIME": old / "bin" / "python",
+    }
+    if sys.platform == "linux" and not any(Path("/usr/share/vulkan/icd.d").glob("*.json")):
+        vulkan, packages = folder / "vulkan", ["mesa-lavapipe", "libvulkan-loader"]
+        session.run(
+            "micromamba",
+            "create",
+            "-qy",
+            "-p",
+            vulkan,
+            "-c",
+            "conda-forge",
+            *packages,
+            external=True,
+        )
+        # Only the loader, or the environment's other libraries would shadow the system's.
+        (loader := folder / "loader" / "libvulkan.so.1").parent.mkdir(exist_ok=True)
+        loader.unlink(missing_ok=True)
+        loader.symlink_to(vulkan / "lib" / loader.name)
+        drivers = next(vulkan.glob("share/vulkan/icd.d/lvp*.json"))
+        found |= {"LD_LIBRARY_PATH": loader.parent, "VK_DRIVER_FILES": drivers}
+    environment = {name: str(path) for name, path in found.items()}
+    session.run("pytest", "-m", "", "tests/runtimes", *session.posargs, env=environment)
 
 
 @nox.session

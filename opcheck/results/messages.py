@@ -27,7 +27,7 @@ _WHATEVER_THE_INPUTS = {
         *(
             rules.SYMBOLIC_IGNORED,
             rules.OPSET_NOT_REACHED,
-        rules.UNREADABLE,
+            rules.UNREADABLE,
             rules.CROSSED_NAMES,
             rules.OTHER_INTERFACE,
         ),
