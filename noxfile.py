@@ -87,12 +87,7 @@ def runtimes(session):
             *packages,
             external=True,
         )
-        # Only the loader, or the environment's other libraries would shadow the system's.
-        (loader := folder / "loader" / "libvulkan.so.1").parent.mkdir(exist_ok=True)
-        loader.unlink(missing_ok=True)
-        loader.symlink_to(vulkan / "lib" / loader.name)
-        drivers = next(vulkan.glob("share/vulkan/icd.d/lvp*.json"))
-        found |= {"LD_LIBRARY_PATH": loader.parent, "VK_DRIVER_FILES": drivers}
+        found["LD_LIBRARY_PATH"] = vulkan / "lib"
     environment = {name: str(path) for name, path in found.items()}
     session.run("pytest", "-m", "", "tests/runtimes", *session.posargs, env=environment)
 

@@ -62,7 +62,7 @@ def infer(path, feeds):
 """
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
-    r"|/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? "
+    r"|/\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?:::<lambda\(\)>)?(?: \[with .*?\])? "
 )
 _PROBE_FEEDS = {"X": np.ones((3, 2), np.float32)}
 _OPTIONS = ("providers", "custom_ops_library")

@@ -31,8 +31,9 @@ def infer(path, feeds):
     return onnxruntime.InferenceSession(path, options).run(None, feeds)
 """
 _NO_ADAPTER = (
-    "On Linux, WebGPU needs Vulkan's loader and a driver. For one that works without a GPU, run:"
-    " apt-get install libvulkan1 mesa-vulkan-drivers"
+    "On Linux, WebGPU needs Vulkan's loader and a recent driver. Without a GPU, run:"
+    " micromamba create -p ./vulkan -c conda-forge mesa-lavapipe libvulkan-loader"
+    " && export LD_LIBRARY_PATH=$PWD/vulkan/lib"
 )
 
 
