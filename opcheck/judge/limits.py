@@ -123,6 +123,14 @@ ENOUGH_INPUTS = 30
 """Inputs: with fewer, a single changed answer is nearly an error, so decibels have to decide."""
 EMBEDDING_STEP = 32
 """Elements: the width of an embedding is a multiple of this, and a number of classes rarely is."""
+SEARCH_DEVIATIONS = 1.5
+"""Standard errors by which a file must clear its budget in a search, to clear it on other inputs."""
+MOST_SAVINGS_LOST = 0.5
+"""Share of the bytes that a narrow file saved: a cure that gives up more has missed the point."""
+SATURATION_DB = 3
+"""Decibels that the same weights must gain as uint8: then half of the noise is from saturation."""
+EXPLAINED_DB = 15
+"""Decibels that a file must gain with all its layers wide, for their rounding to be its noise."""
 BOX_SCORE, BOX_OVERLAP = 0.25, 0.5
 """The usual least score of a detection that is shown, and the usual IoU of two that are one."""
 MOST_BOXES = 300

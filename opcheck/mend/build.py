@@ -10,7 +10,7 @@ import onnx_ir as ir
 from opcheck.mend.changes import WHOLE_MODEL, sentence_case
 from opcheck.mend.plan import Context, Plan
 from opcheck.models.subject import Subject
-from opcheck.results.mending import Change
+from opcheck.results.mending import Change, Point
 
 
 class Refused(Exception):
@@ -43,6 +43,8 @@ class Build:
     """So far. Those of single nodes follow from the plan."""
     grafted: Mapping[str, str] = field(default_factory=dict)
     """In a shipped file: what was done, by the name of each node that was put in."""
+    point: Point | None = None
+    """Where the search for an agreement has measured this file."""
     means: str = ""
     """The last step, which completes "It was ..."."""
     cure: str = ""

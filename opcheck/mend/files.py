@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from opcheck.checks.file.pipeline import Examination
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
@@ -14,9 +16,11 @@ from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
 from opcheck.isolation.forking import isolated
 from opcheck.locate.failure import Failure
+from opcheck.locate.file.diagnosis import Ranks
 from opcheck.mend import costs
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.loop import Loop
+from opcheck.mend.parts import Parts
 from opcheck.mend.remedies import REMEDIES
 from opcheck.mend.runtime import remedies as runtime
 from opcheck.mend.tools import Tools
@@ -85,9 +89,15 @@ def _check(sides: Sides, tools: Tools, build: Build) -> Trial:
     assert build.file
     file = sides.file if build.file == sides.request.path else OnnxFile(build.file)
     record = RunRecord(sides.request.name, sides.options, sides.request.origin)
-    examination = Examination(sides, file, record, tools.progress, "for blame")
-    report = record.report(precision=examination.run())
-    shipped = Shipped(sides, file, examination)
+    parts = tools.once((Parts, id(sides)), lambda: Parts(sides.options.memory_limit_gb))
+    # With inputs, the search ranks the layers on its own part of them.
+    ranks: Ranks = "never" if sides.options.has_inputs else "for blame"
+    examination = Examination(sides, file, record, tools.progress, ranks)
+    precision = examination.run(parts.stream)
+    if record.agreement and parts.is_split:
+        record.agreement = structs.replace(record.agreement, is_unseen=True)
+    report = record.report(precision=precision)
+    shipped = Shipped(sides, file, examination, parts)
     trial = Trial(build, tools, report, list(failures_in(report)), file.path, shipped=shipped)
     if not examination.judged[0].failure:
         comparison = examination.comparison

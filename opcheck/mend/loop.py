@@ -15,7 +15,7 @@ from opcheck.mend.trial import Remedy, Trial
 from opcheck.report import Report
 from opcheck.results import messages
 from opcheck.results.base import Location
-from opcheck.results.mending import Attempt, Mending
+from opcheck.results.mending import Attempt, Mending, Point
 from opcheck.support import debug
 from opcheck.support.errors import root_cause
 
@@ -58,6 +58,10 @@ class Loop:
             seconds_after=best.seconds,
             bytes_before=costs.size_of(first.file) if best is not first else None,
             bytes_after=costs.size_of(best.file),
+            points=tuple(
+                replace(point, is_chosen=point is best.build.point)
+                for point in best.tools.once(Point, list[Point])
+            ),
         )
         [run] = best.report.runs
         done = best.changes, best.build.grafted

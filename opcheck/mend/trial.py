@@ -15,6 +15,7 @@ from opcheck.locate.blockers import Blocker
 from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.builder import Blocked, Builder
+from opcheck.mend.parts import Parts
 from opcheck.mend.tools import Tools
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
@@ -29,6 +30,7 @@ class Shipped:
     sides: Sides
     file: OnnxFile
     examination: Examination
+    parts: Parts
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Where a file holds numbers in fewer bits than float32."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -119,11 +120,10 @@ def grid_of(file: OnnxFile, name: str) -> Grid | None:
 
 
 def name_before_quantization(node: Node) -> str:
-    """ONNX Runtime's quantizer adds to the name that ``nodes_to_exclude`` needs."""
-    name = node.name
-    for suffix in ("_quant", "_Q4", "_Q8", "_Bnb4"):
-        name = name.removesuffix(suffix)
-    return name
+    """The one that ``nodes_to_exclude`` needs. A node without any goes by its first output."""
+    if node.raw.name:
+        return re.sub(r"(_quant|(_matmul)?_Q\d+|_Bnb4)$", "", node.raw.name)
+    return re.sub(r"(_output)?_quantized$|_QuantizeLinear_Input$", "", node.outputs[0])
 
 
 def _kind_of_floats(dtype: ir.DataType | None) -> str:

@@ -1,14 +1,15 @@
 """In words: how much a narrow file loses, and what ``fix`` did."""
 
+from opcheck.reporting.agreement import share
 from opcheck.reporting.summary import counted, shortened
 from opcheck.results.base import Number
 from opcheck.results.mending import Attempt, Change, Mending
 from opcheck.results.messages import sentence
-from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
+from opcheck.results.precision import Exclusion, LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Result, Run
 
 _FEWEST_LISTED, _MOST_LISTED = 3, 8
-_LONGEST_REASON = 400
+_LONGEST_REASON = 500
 # A layer this far above the worst adds under a twentieth of its noise.
 _NEGLIGIBLE_DB = 13
 
@@ -34,11 +35,29 @@ def costliest(loss: PrecisionLoss) -> list[LayerCost]:
 
 
 def exclusion(loss: PrecisionLoss) -> str:
-    """The converter's argument that keeps the costliest layers wide."""
-    noisy = (layer for layer in costliest(loss) if layer.snr_db != "inf")
-    names = list(dict.fromkeys(name for layer in noisy for name in layer.onnx_nodes))
+    """The converter's argument that keeps enough layers wide."""
     keyword = "node_block_list" if loss.kind == "float16" else "nodes_to_exclude"
-    return f"{keyword}={names!r}" if names else ""
+    return f"{keyword}={list(loss.exclusion.nodes)!r}" if loss.exclusion else ""
+
+
+def promise(found: Exclusion) -> str:
+    """What that was measured to give."""
+    words = []
+    if found.snr_db is not None:
+        gives = [decibels(found.snr_db)]
+        if found.agreement is not None:
+            gives.append(
+                f"an agreement of {share(found.agreement)} on {found.count:,} of your inputs"
+            )
+        words.append(f"That gives {' and '.join(gives)}, in {size(found.size or 0)}.")
+    if found.is_enough is False:
+        words.append("It is not enough, and more would give up most of what the file saves.")
+    if found.needs_names:
+        words.append(
+            "First name the float model's nodes:"
+            " for node in model.graph.node: node.name = node.name or node.output[0]"
+        )
+    return " ".join(words)
 
 
 def cost(change: Change) -> str:
@@ -85,12 +104,12 @@ def price(mending: Mending) -> list[str]:
     lines = []
     if mending.seconds_after is not None:
         before = mending.seconds_before
-        was = "" if before is None else f", against {_milliseconds(before)} before"
-        lines.append(f"One run takes {_milliseconds(mending.seconds_after)}{was}.")
+        was = "" if before is None else f", against {milliseconds(before)} before"
+        lines.append(f"One run takes {milliseconds(mending.seconds_after)}{was}.")
     if mending.bytes_after is not None:
-        size = mending.bytes_before
-        was = "" if size is None else f", against {_size(size)} before"
-        lines.append(f"The file has {_size(mending.bytes_after)}{was}.")
+        old = mending.bytes_before
+        was = "" if old is None else f", against {size(old)} before"
+        lines.append(f"The file has {size(mending.bytes_after)}{was}.")
     return lines
 
 
@@ -105,9 +124,9 @@ def fate(mending: Mending, run: Run) -> str:
     return f"{limit}Wrote {run.file or 'the file'}{how}.{patch}"
 
 
-def _milliseconds(seconds: float) -> str:
+def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.3g} ms"
 
 
-def _size(count: int) -> str:
+def size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"

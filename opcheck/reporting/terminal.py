@@ -203,14 +203,17 @@ def _precision_lines(loss: PrecisionLoss, run: Run) -> Iterator[Line]:
         rows = [
             [
                 f"  {layer.module or some(layer.onnx_nodes)}",
-                outcomes.decibels(layer.snr_db),
+                f"{outcomes.decibels(layer.snr_db)} {layer.cause}",
                 _place(layer.location, run.root) if layer.location else "",
             ]
             for layer in layers
         ]
         yield from map(line, tables.aligned(rows))
-    if exclusion := outcomes.exclusion(loss):
-        yield line(f"To keep them wide, convert with {exclusion}")
+    if loss.exclusion:
+        exclusion = outcomes.exclusion(loss)
+        if not any(exclusion in each.advice for r in run.results for each in r.findings):
+            yield line(f"To keep enough layers wide, convert with {exclusion}")
+        yield from map(line, filter(None, [outcomes.promise(loss.exclusion)]))
     yield _BLANK
 
 

@@ -39,6 +39,16 @@ class Attempt(Record, frozen=True, kw_only=True):
     """Why, for each means that was tried. It may quote an error."""
 
 
+class Point(Record, frozen=True, kw_only=True):
+    """A narrow file that was tried on the searched part of the inputs."""
+
+    label: str
+    size: int
+    seconds: float
+    agreement: float
+    is_chosen: bool = False
+
+
 class Mending(Record, frozen=True, kw_only=True):
     """The outcome of ``fix``."""
 
@@ -53,3 +63,4 @@ class Mending(Record, frozen=True, kw_only=True):
     bytes_after: int | None = None
     patch: str = ""
     """The file that has all rewrites of the source, if one was written."""
+    points: tuple[Point, ...] = ()

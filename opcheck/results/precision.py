@@ -22,6 +22,22 @@ class LayerCost(Record, frozen=True, kw_only=True):
     onnx_nodes: tuple[str, ...] = ()
     """The names for ``nodes_to_exclude`` or ``node_block_list``."""
     location: Location | None = None
+    cause: str = ""
+    """In a QDQ file that fails: ``clipped`` by a range that calibration missed, or ``coarse``."""
+
+
+class Exclusion(Record, frozen=True, kw_only=True):
+    """The one list for ``nodes_to_exclude`` or ``node_block_list``, and what it was measured to give."""
+
+    nodes: tuple[str, ...]
+    needs_names: bool = False
+    """Whether some nodes have no name, so that their first output's stands in."""
+    snr_db: Number | None = None
+    agreement: float | None = None
+    count: int = 0
+    """Of the user's inputs that those two were measured on."""
+    size: int | None = None
+    is_enough: bool | None = None
 
 
 class PrecisionLoss(Record, frozen=True, kw_only=True):
@@ -32,3 +48,8 @@ class PrecisionLoss(Record, frozen=True, kw_only=True):
     outputs: tuple[OutputNoise, ...] = ()
     layers: tuple[LayerCost, ...] = ()
     """Worst first."""
+    exclusion: Exclusion | None = None
+    """None for a file that passes."""
+    cpu: str = ""
+    saturates: bool = False
+    """Whether this CPU's sums of int8 products overflow, and cost more than all rounding."""

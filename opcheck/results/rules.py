@@ -116,8 +116,7 @@ COSTLY_LAYER = _rule(
     "costly-layer",
     "error",
     "The layer's rounding costs much at the output",
-    "Keep the layer in a wider type: give its node names to nodes_to_exclude or"
-    " node_block_list, or run opcheck fix.",
+    "Keep the layer wide, by the report's list of nodes, or run opcheck fix.",
 )
 HALF_OVERFLOW = _rule(
     1011,

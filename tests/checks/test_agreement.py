@@ -55,7 +55,7 @@ def test_a_noisy_file_that_keeps_its_answers_passes_and_is_told_to_exclude_nothi
 
     report = compare(model, EXAMPLE, path, inputs=list(clear))
     assert report.ok and not fails(report) and report.runs[0].agreement.worst == ()
-    assert "too few inputs to be sure" in str(report)
+    assert "too few inputs to be sure" in str(report) and "nodes_to_exclude" not in str(report)
 
 
 @slow

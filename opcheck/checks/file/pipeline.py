@@ -15,6 +15,7 @@ from opcheck.config.options import Options
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.clues import FileClues
 from opcheck.inputs.courses import Courses
+from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.state import Ends
 from opcheck.judge.case import Case, Judged
 from opcheck.locate.file import verdicts
@@ -96,11 +97,14 @@ class Examination:
     def diagnoses(self) -> list[Diagnosis]:
         return self._locator.diagnoses
 
-    def run(self) -> PrecisionLoss | None:
+    def run(
+        self, streamed: Callable[[Cases, OnProgress], Stream] = Cases.stream
+    ) -> PrecisionLoss | None:
         comparison, record, cases, model = self.comparison, self._record, self.cases, self.model
         self._progress("Comparing the whole file", 0, None)
         comparison.expected(cases.example)
-        stream = cases.stream(self._progress)
+        stream = streamed(cases, self._progress)
+        self._locator.sample = lambda: stream.sample
         comparison.begin(stream.head, stream.is_long)
         real = itertools.chain([cases.example], stream)
         model.check(real, itertools.chain(cases.ordinary(), cases.unusual()), self._courses)
@@ -111,7 +115,11 @@ class Examination:
 
         first, example = next(iter(self.diagnoses), None), self.judged[0]
         stretches, layers = (first.stretches, first.layers) if first else ((), ())
-        if first and (remark := loss_in_the_runtime(comparison, first)):
+        if (
+            first
+            and not self._locator.saturates
+            and (remark := loss_in_the_runtime(comparison, first))
+        ):
             record.caveats.append(remark)
         overall = comparison.overall(example)
         if ratios := overall[:_MOST_NAMED]:
@@ -130,7 +138,7 @@ class Examination:
         )
         record.graph = verdicts.graph_of(self._file, first.walk if first else None, record.results)
         model.enter_result(cases)
-        return precision_loss(comparison, overall, layers)
+        return precision_loss(comparison, overall, self._locator)
 
     def _add_pitfalls(self) -> None:
         comparison, cases, model = self.comparison, self.cases, self.model

@@ -88,7 +88,9 @@ def diagnose(
     progress: OnProgress,
     example: Diagnosis | None = None,
     ranks: Ranks = "always",
+    on_a_bench: Callable[[Sequence[Stretch]], list[Layer] | None] = lambda stretches: None,
 ) -> Diagnosis:
+    """``on_a_bench`` ranks the layers by running the file itself, where it can."""
     is_wrong = judged.level != "none"
     with debug.timed("lining up"):
         search = bool(comparison.kind) or (is_wrong and stage != "runtime-optimizer")
@@ -101,11 +103,13 @@ def diagnose(
 
     @functools.cache
     def whole_ranking() -> list[Layer]:
-        chosen = [] if ranks == "never" else narrow_layers
-        return ranked(comparison, judged, walk, chosen, lowest_grade, progress)
+        found = [] if ranks == "never" or not comparison.kind else on_a_bench(faults.stretches)
+        if found is None:
+            return ranked(comparison, judged, walk, narrow_layers, lowest_grade, progress)
+        return found
 
     def layers(holding: Collection[Stretch] = ()) -> list[Layer]:
-        if ranks_all or not holding:
+        if not holding:
             return whole_ranking()
         some = [layer for layer in narrow_layers if any(s in holding for s in layer.stretches)]
         return ranked(comparison, judged, walk, some, lowest_grade, progress)
@@ -139,6 +143,7 @@ def loss_in_the_runtime(comparison: FileComparison, diagnosis: Diagnosis) -> str
     grade = lowest_grade(judged.ratios)
     if (
         not diagnosis.layers
+        or diagnosis.layers[0].unit
         or diagnosis.layers[0].db < grade + 2 * _MUCH_DB
         or diagnosis.stage != "file"
     ):
@@ -171,7 +176,8 @@ def ranked(
     roots = {stretch.match.entry.root for layer in layers for stretch in layer.stretches}
     disturbed = comparison.reference.disturbed(case.inputs, roots)
 
-    def cost(errors: ranking.Errors) -> float:
+    def cost(group: Sequence[Layer]) -> float:
+        errors = {entry: error for layer in group for entry, error in layer.errors().items()}
         try:
             outputs = pairs.expected(disturbed(errors))
         except Exception:  # The error made an index invalid, or the like.

@@ -137,7 +137,6 @@ class Faults:
                 Differs(rules.HALF_OVERFLOW, "overflows float16", detail),
                 level=self._judged.case.level,
                 attribution=hidden if is_hidden else "",
-                advice=f"Keep these nodes in float32: node_block_list={[n.name for n in nodes]}.",
             )
 
     def _wrong_stretches(self, ranked: Ranked) -> Iterator[Fault]:
@@ -242,7 +241,7 @@ class Faults:
                     "costs much at the output",
                     f"{detail}, the signal-to-noise ratio is {layer.db:.1f} dB",
                 )
-                advice = f"Keep it wide: {setting_for(stretch)}={list(layer.names_to_exclude)}."
+                advice = layer.why or rules.COSTLY_LAYER.help
                 yield self._of_stretch(stretch, outcome, level=judged.level, advice=advice)
 
     def _of_stretch(self, stretch: Stretch, outcome: Differs, **fields: Any) -> Fault:
@@ -309,10 +308,6 @@ def is_choice(stretch: Stretch) -> bool:
 
 def is_random(stretch: Stretch) -> bool:
     return any(node.is_random for node in stretch.nodes)
-
-
-def setting_for(stretch: Stretch) -> str:
-    return "node_block_list" if stretch.match.lineage.kind in narrow.HALVES else "nodes_to_exclude"
 
 
 def _stops_short(stretch: Stretch) -> bool:

@@ -7,10 +7,12 @@ from msgspec import structs
 from torch import Tensor
 
 from opcheck.judge import limits, snr
-from opcheck.judge.case import Case, Judged
+from opcheck.judge.case import Case, Judged, Source
 from opcheck.judge.outcome import Differs
 from opcheck.judge.snr import Ratio
 from opcheck.locate.failure import Failure, add_failure
+from opcheck.locate.file import costs
+from opcheck.locate.file.bench import Bench
 from opcheck.locate.file.choices import settled
 from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.diagnosis import (
@@ -23,22 +25,25 @@ from opcheck.locate.file.diagnosis import (
 )
 from opcheck.locate.file.faults import Fault
 from opcheck.locate.file.ranking import Layer
+from opcheck.locate.file.stretches import Stretch
 from opcheck.locate.locator import Notebook, gravest_first
 from opcheck.locate.names import crossed_in_file
 from opcheck.models import escapes
 from opcheck.models.model import Model
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.recording import TooMuchToRecord
-from opcheck.onnx_graph import narrow
+from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import rules
 from opcheck.results.base import Location, number
-from opcheck.results.precision import LayerCost, PrecisionLoss
+from opcheck.results.precision import Exclusion, LayerCost, PrecisionLoss
 from opcheck.results.records import Finding
+from opcheck.support.cpu import cpu_name
 from opcheck.support.progress import OnProgress
 
 _MOST_NAMED = 5
 _MOST_LINES = 6
+NOISE = (rules.TOO_NOISY, rules.ANSWERS_CHANGE)
 _NOT_NOISE = (rules.WRONG_VALUES.id, rules.WRONG_SHAPE.id, rules.WRONG_WEIGHTS.id)
 
 
@@ -60,6 +65,10 @@ class FileLocator:
         self.faults: list[Fault] = []
         self.unchecked = rules.OWN_ERROR
         """Why a node that is in no stretch was not compared."""
+        self.sample: Callable[[], Sequence[Case]] = tuple
+        """Some of the user's cases, once they have been judged."""
+        self.exclusion: Exclusion | None = None
+        self.saturates = False
 
     def settle(self, judged: Judged, model: Model) -> Judged:
         return settled(self._comparison, judged, self._progress)
@@ -72,11 +81,18 @@ class FileLocator:
         if worst and crossed and worst.case.probe != "steps":
             self.unchecked = rules.NOT_LINED_UP
             return [crossed]
-        stage = stage_of(comparison, worst, self._plain) if worst else "file"
+        noisy = [e for e in failed if isinstance(e.outcome, Differs) and e.outcome.rule in NOISE]
+        bench = self._bench(noisy)
+        exact = bench.without_saturation if noisy and comparison.kind else None
+        stage = stage_of(comparison, worst, self._plain) if worst and not exact else "file"
+
+        def on_a_bench(stretches: Sequence[Stretch]) -> list[Layer] | None:
+            return costs.ranked_on(bench, stretches, bool(noisy), self._progress)
+
         lines: list[Location] = []
         with self._record.guard("looking for the nodes at fault"):
             try:
-                self._diagnose(judged, worst, stage)
+                self._diagnose(judged, worst, stage, on_a_bench)
                 self.unchecked = rules.NOT_LINED_UP
             except TooMuchToRecord:
                 self.unchecked = rules.TOO_LARGE
@@ -84,21 +100,66 @@ class FileLocator:
             if worst and shows_later and isinstance(comparison.reference, ModuleReference):
                 lines = self._baked_lines(comparison.reference, worst.case)
         self.faults = self._faults(lines)
+        with self._record.guard("choosing the layers to keep wide"):
+            self._advise(bench, bool(noisy) and stage == "file")
         failures: list[Failure] = []
         for each in failed:
             assert isinstance(each.outcome, Differs)
             own = next((known for known in self.diagnoses if known.judged is each), None)
             finding = _finding(each, stage, comparison.maker, own, lines if each is worst else ())
+            if exact and each.outcome.rule in NOISE:
+                finding = costs.as_saturation(each, bench)
             add_failure(failures, Failure(finding, each.outcome, case=each.case))
         return [*self._wrong_nodes(failures), *failures, *([crossed] if crossed else [])]
 
-    def _diagnose(self, judged: Sequence[Judged], failed: Judged | None, stage: str) -> None:
+    def _bench(self, noisy: Sequence[Judged]) -> Bench:
+        comparison = self._comparison
+        others = [e.case for e in noisy if not (e.case.is_real or e.case.probe == "steps")]
+        others = [*([] if self.sample() else [comparison.example]), *others[:1]]
+        own = (replace(case, sources=[Source(0)]) for case in others if comparison.kind)
+        return Bench(comparison, [*self.sample(), *own])
+
+    def _advise(self, bench: Bench, is_noisy: bool) -> None:
+        """A saturated sum is no fault of its node, and a wrong node is mended before all noise."""
+
+        def is_a_sum(fault: Fault) -> bool:
+            has_product = any(op_kinds.is_product(node.op_type) for node in fault.nodes)
+            return has_product and fault.finding.rule_id == rules.WRONG_VALUES.id
+
+        if not self._comparison.kind:
+            return
+        if (is_noisy or any(map(is_a_sum, self.faults))) and bench.without_saturation:
+            self.saturates, self.faults = True, [f for f in self.faults if not is_a_sum(f)]
+            self._record.caveats += [] if is_noisy else [" ".join(costs.saturation(bench))]
+            return
+        is_noisy &= not any(fault.finding.rule_id in _NOT_NOISE for fault in self.faults)
+        layers = self.layers if is_noisy else ()
+        self.exclusion = costs.exclusion(bench, layers, self.faults, self._progress)
+        names = list(self.exclusion.nodes if self.exclusion else ())
+        advice = f"Keep these nodes in float32: node_block_list={names}."
+        self.faults = [
+            replace(fault, finding=structs.replace(fault.finding, advice=advice))
+            if fault.finding.rule_id == rules.HALF_OVERFLOW.id
+            else fault
+            for fault in self.faults
+        ]
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return next(filter(None, (each.layers for each in self.diagnoses)), ())
+
+    def _diagnose(
+        self,
+        judged: Sequence[Judged],
+        failed: Judged | None,
+        stage: str,
+        on_a_bench: Callable[[Sequence[Stretch]], list[Layer] | None],
+    ) -> None:
         """The example, the gravest failure, and the user's inputs that may hide a fault."""
         comparison, example = self._comparison, judged[0]
         own_stage = stage if example is failed else "file"
-        first = diagnose(
-            comparison, example, own_stage, self._plain, self._progress, ranks=self._ranks
-        )
+        ranks = self._ranks, on_a_bench
+        first = diagnose(comparison, example, own_stage, self._plain, self._progress, None, *ranks)
         self.diagnoses.append(first)
         heard = [each for each in judged[1:] if each.case.sources and each.ratios]
         heard.sort(key=lambda each: lowest_grade(each.ratios))
@@ -107,7 +168,7 @@ class FileLocator:
         for each in judged[1:]:
             common = self._plain, self._progress, first
             if each is failed:
-                self.diagnoses.append(diagnose(comparison, each, stage, *common, self._ranks))
+                self.diagnoses.append(diagnose(comparison, each, stage, *common, *ranks))
             elif (each.case.sources and comparison.kind in narrow.HALVES) or (
                 stands_out and not failed and each is heard[0]
             ):
@@ -176,22 +237,31 @@ def _caused_by(fault: Fault, lines: Sequence[Location]) -> Fault:
 
 
 def precision_loss(
-    comparison: FileComparison, ratios: Sequence[Ratio], layers: Sequence[Layer]
+    comparison: FileComparison, ratios: Sequence[Ratio], locator: FileLocator
 ) -> PrecisionLoss | None:
+    layers = locator.layers
     if not comparison.kind or not (ratios or layers):
         return None
-    costs = tuple(
+    measured = tuple(
         LayerCost(
             module=layer.maker.module or layer.title,
             snr_db=number(round(layer.db, 1)),
             onnx_nodes=layer.names_to_exclude,
             location=layer.maker.location,
+            cause=layer.cause,
         )
         for layer in layers
         if layer.measured
     )
     outputs = tuple(ratio.record() for ratio in ratios)
-    return PrecisionLoss(kind=comparison.kind, outputs=outputs, layers=costs)
+    return PrecisionLoss(
+        kind=comparison.kind,
+        outputs=outputs,
+        layers=measured,
+        exclusion=locator.exclusion,
+        cpu=cpu_name(),
+        saturates=locator.saturates,
+    )
 
 
 def _finding(

@@ -1,4 +1,4 @@
-"""What each narrow layer costs at the output: the reference, run with that layer's error alone."""
+"""What each narrow layer costs at the output, when it alone is narrow."""
 
 import heapq
 import itertools
@@ -12,10 +12,10 @@ from opcheck.locate.file.stretches import Stretch
 from opcheck.models.trace import Entry
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.arrays import as_float, is_float
+from opcheck.onnx_graph.file import Node
+from opcheck.onnx_graph.quantized import Unit
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
-
-Errors = dict[Entry, Array]
 
 _LEAST_RUNS, _MOST_RUNS = 24, 64
 _AFFORDABLE_ELEMENTS = 2e9
@@ -34,6 +34,11 @@ class Layer:
     """The output's ratio with only this layer narrow. Of a layer that was not run alone, a share
     of its group's noise."""
     measured: bool = False
+    unit: Unit | None = None
+    """Where the file itself was run with this layer alone narrow."""
+    cause: str = ""
+    why: str = ""
+    """The cause, in words."""
 
     @property
     def worst(self) -> Stretch:
@@ -41,16 +46,20 @@ class Layer:
 
     @property
     def title(self) -> str:
-        module, node = self.maker.module, self.maker.principal
+        module, node = self.maker.module, self.unit.node if self.unit else self.maker.principal
         if not module:
             return narrow.name_before_quantization(node)
         is_own = any(op.is_layer for op in self.maker.ops)
         return module if is_own else f"{module} ({node.op_type})"
 
     @property
+    def nodes_to_exclude(self) -> list[Node]:
+        own = [node for stretch in self.stretches for node in stretch.narrow_nodes]
+        return [self.unit.node] if self.unit else own
+
+    @property
     def names_to_exclude(self) -> tuple[str, ...]:
-        nodes = [node for stretch in self.stretches for node in stretch.narrow_nodes]
-        return tuple(dict.fromkeys(map(narrow.name_before_quantization, nodes)))
+        return tuple(dict.fromkeys(map(narrow.name_before_quantization, self.nodes_to_exclude)))
 
     def errors(self) -> dict[Entry, Array]:
         """A value that is rounded again and again on one grid is off only once."""
@@ -101,7 +110,7 @@ def runs_affordable(entries: Sequence[Entry]) -> int:
 
 def rank(
     layers: Sequence[Layer],
-    cost: Callable[[Errors], float],
+    cost: Callable[[Sequence[Layer]], float],
     most_runs: int,
     progress: OnProgress,
 ) -> list[Layer]:
@@ -117,11 +126,8 @@ def rank(
 
     def measure(group: list[Layer]) -> None:
         progress("Ranking the layers", number := next(numbers), min(most_runs, len(ordered)))
-        errors: dict[Entry, Array] = {}
-        for layer in group:
-            errors |= layer.errors()
-        db = cost(errors)
-        powers = np.array([min(layer.worst.match.error, 1e3) ** 2 for layer in group])
+        db = cost(group)
+        powers = np.clip([layer.worst.match.error for layer in group], EXACT, 1e3) ** 2
         for layer, share in zip(group, powers / powers.sum(), strict=True):
             layer.db, layer.measured = db - 10 * float(np.log10(share)), len(group) == 1
         if len(group) > 1:

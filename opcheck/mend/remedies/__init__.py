@@ -21,6 +21,7 @@ REMEDIES: tuple[Remedy, ...] = (
     runtime.readable_format,
     shipped.barriers,
     shipped.fewer_declarations,
+    shipped.other_scales,
     runtime.other_nodes,
     shipped.grafts,
     runtime.simpler_file,

@@ -2,13 +2,15 @@
 
 import bisect
 import functools
+import itertools
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.snr import Ratio
+from opcheck.locate.file import costs
 from opcheck.locate.file.diagnosis import lowest_grade
 from opcheck.locate.file.ranking import Layer
 
@@ -23,14 +25,20 @@ def worst_grade(ratios: Sequence[Ratio]) -> float:
     )
 
 
+def by_worth(layers: Sequence[Layer]) -> list[Layer]:
+    powers = {layer: costs.power_of(layer.db) for layer in layers}
+    return costs.by_worth(powers, _weight_count)
+
+
+def most_affordable(ordered: Sequence[Layer]) -> int:
+    spent = list(itertools.accumulate(map(_weight_count, ordered)))
+    return bisect.bisect_right(spent, limits.MOST_SAVINGS_LOST * spent[-1])
+
+
 def fewest_layers(
-    layers: Sequence[Layer], judge: Callable[[Sequence[Layer]], Sequence[Judged]], aim: float
+    ordered: Sequence[Layer], judge: Callable[[Sequence[Layer]], Sequence[Judged]], aim: float
 ) -> list[Layer]:
-    """``judge`` tries the file with these layers wide. A huge layer must earn its bytes."""
-    sizes = {layer: _weight_count(layer) for layer in layers}
-    usual = statistics.median([size for size in sizes.values() if size] or [1])
-    power = {layer: 10 ** (-max(layer.db, -300) / 10) for layer in layers}
-    ordered = sorted(layers, key=lambda layer: -power[layer] / max(sizes[layer] / 4, usual))
+    """``judge`` tries the file with these layers wide."""
     tried = functools.cache(lambda count: judge(ordered[:count]))
 
     def reaches(count: int, strictly: bool) -> bool:
@@ -46,11 +54,11 @@ def fewest_layers(
 
     count = _first(1, len(ordered), lambda count: reaches(count, strictly=False))
     # The slices are worth a few more layers, but not the file's purpose.
-    weighted = [at for at, layer in enumerate(ordered) if sizes[layer]]
+    weighted = [at for at, layer in enumerate(ordered) if _weight_count(layer)]
     most = min(weighted[len(weighted) // 2] if weighted else len(ordered), 2 * count + 2)
     if count < most and not reaches(count, strictly=True) and reaches(most, strictly=True):
         count = _first(count + 1, most, lambda count: reaches(count, strictly=True))
-    return ordered[:count]
+    return list(ordered[:count])
 
 
 def _first(least: int, most: int, holds: Callable[[int], bool]) -> int:

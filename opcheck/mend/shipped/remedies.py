@@ -4,16 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.locate.failure import Failure
+from opcheck.locate.file.bench import Bench, Tried
 from opcheck.locate.file.comparison import FileComparison
 from opcheck.locate.file.diagnosis import Diagnosis, diagnose, layers_of, ranked
+from opcheck.locate.file.locator import NOISE
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.walk import Walk
 from opcheck.locate.locator import gravest_first
 from opcheck.mend import changes
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.shipped import graft, precision
+from opcheck.mend.shipped.budget import MEANS, Budget, Requantizing, cheap_cures_in
 from opcheck.mend.shipped.donor import Donor, find_donor
 from opcheck.mend.trial import Trial
 from opcheck.onnx_graph.editing import Edit
@@ -23,7 +29,9 @@ from opcheck.results.mending import Change
 
 _PUT_BACK = "replaced by the reference's nodes"
 _WIDENED = "kept in float32"
+_MIXED = "computed in float32, from weights that stay in 8 bits"
 _BARRED = "put a one-input Max between the nodes, which the runtime does not fuse across"
+_NEGLIGIBLE_BYTES = 1e6
 _UNDECLARED = "removed the declared types and shapes of the inner values"
 
 
@@ -49,11 +57,55 @@ def fewer_declarations(failure: Failure, trial: Trial) -> Iterator[Build]:
         yield _edited(trial, edit, _UNDECLARED, [()])
 
 
+def other_scales(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
+    """For a dynamically quantized file or a QDQ file that is too noisy on the user's inputs."""
+    if failure is not trial.failures[0] or not (bench := _bench_for(trial)):
+        return
+    if not bench.explains_the_noise:
+        return
+    trial.tools.once(MEANS, list).append(trial)
+    budget = Budget(bench, trial.tools)
+    search = Requantizing(budget, trial.tools)
+    for recipe in budget.proposals(search.search, search.room):
+        if isinstance(recipe, Refusal):
+            yield recipe
+            continue
+        cheap = (
+            Change(op=changes.WHOLE_MODEL, done=f"Quantized again, with {done}", snippet=argument)
+            for done, argument in cheap_cures_in(recipe)
+        )
+        units = [unit for unit in bench.units if unit in recipe.mixed]
+        groups = [[unit.node] for unit in units]
+        build = _edited(trial, bench.requantizer.edit(recipe), _MIXED, groups)
+        own = [
+            structs.replace(change, done=changes.sentence_case(_WIDENED))
+            if unit in recipe.wide
+            else change
+            for change, unit in zip(build.changes[len(trial.changes) :], units, strict=True)
+        ]
+        made = (*trial.changes, *cheap, *own)
+        point = budget.point(recipe)
+        yield replace(build, changes=made, means=point.label, grafted={}, point=point)
+
+
+def _bench_for(trial: Trial) -> Bench | None:
+    """On the part of the inputs that may be searched, if noise is all that is wrong. Only once."""
+    if not (trial.shipped and trial.shipped.sides.options.has_inputs):
+        return None
+    if trial.tools.once(MEANS, list[Trial]):
+        return None
+    if not all(failure.difference.rule in NOISE for failure in trial.failures):
+        return None
+    return Bench(trial.shipped.examination.comparison, trial.shipped.parts.split())
+
+
 def grafts(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     if not trial.shipped or failure is not trial.failures[0]:
         return
     if failure.finding.stage == "runtime" and trial.build.grafted.keys() & failure.finding.suspects:
         return  # They are the reference's nodes already.
+    if failure.difference.rule in NOISE and trial.tools.once(MEANS, list[Trial]):
+        return  # A search for the agreement has had its say.
     sides, examination = trial.shipped.sides, trial.shipped.examination
     trial.tools.step("Exporting the reference")
     cases = [each.case for each in examination.judged]
@@ -77,7 +129,7 @@ class _Grafts:
         self._sides, self._file = trial.shipped.sides, trial.shipped.file
         self._examination = trial.shipped.examination
 
-    def for_case(self, judged: Judged) -> Iterator[Build]:
+    def for_case(self, judged: Judged) -> Iterator[Build | Refusal]:
         comparison, diagnosis = self._lined_up(judged)
         walk = way_in = diagnosis.walk
         faults = [f for f in diagnosis.faults if f.finding.rule_id != rules.COSTLY_LAYER.id]
@@ -93,7 +145,7 @@ class _Grafts:
         if judged.level != "none" and judged.ratios:
             lined_up = diagnosis.judged, walk, layers_of(comparison, diagnosis.stretches)
             if layers := ranked(comparison, *lined_up, precision.worst_grade, self._tools.progress):
-                yield self._widened(walk, layers)
+                yield from self._widened(walk, layers)
 
     def _lined_up(self, judged: Judged) -> tuple[FileComparison, Diagnosis]:
         """The file, with the donor. If that is the reference, the check has done it."""
@@ -114,7 +166,7 @@ class _Grafts:
             comparison, own, "file", plain, self._tools.progress, ranks="for blame"
         )
 
-    def _widened(self, walk: Walk, worst_first: Sequence[Layer]) -> Build:
+    def _widened(self, walk: Walk, worst_first: Sequence[Layer]) -> Iterator[Build | Refusal]:
         comparison = self._examination.comparison
         cases = [each.case for each in self._examination.judged if each.case.level == "error"]
 
@@ -134,8 +186,39 @@ class _Grafts:
             self._tools.discard(path)
             return found
 
-        chosen = precision.fewest_layers(worst_first, judge, comparison.limits.warning)
-        return _edited(self._trial, edit(chosen), _WIDENED, [nodes_of(each) for each in chosen])
+        def built(layers: Sequence[Layer]) -> Build:
+            return _edited(self._trial, edit(layers), _WIDENED, list(map(nodes_of, layers)))
+
+        ordered = precision.by_worth(worst_first)
+        saved = self._donor.reference.file.size - self._file.size
+        room = int(limits.MOST_SAVINGS_LOST * max(0, saved))
+        if comparison.agreement.decides and (bench := _bench_for(self._trial)):
+            self._tools.once(MEANS, list).append(self._trial)
+            budget = Budget(bench, self._tools)
+
+            def tried(count: int) -> Tried:
+                label = f"with float32 in {count} of the layers" if count else "as it is"
+                return budget.tried(count, lambda: edit(ordered[:count]) if count else None, label)
+
+            most = precision.most_affordable(ordered)
+            tried(0)
+            for count in budget.proposals(lambda: budget.fewest(most, tried) or None, room):
+                if isinstance(count, Refusal):
+                    yield count
+                else:
+                    yield replace(built(ordered[:count]), point=budget.point(count))
+            return
+        build = built(precision.fewest_layers(ordered, judge, comparison.limits.warning))
+        assert build.file
+        spent = OnnxFile(build.file).size - self._file.size
+        if spent > max(room, _NEGLIGIBLE_BYTES) and comparison.options.min_snr_db is None:
+            yield Refusal(
+                _WIDENED,
+                f"it would give up {spent / 1e6:,.1f} of the {saved / 1e6:,.1f} MB that the file"
+                " saves. Give real inputs, so that it is judged by its answers",
+            )
+        else:
+            yield build
 
 
 def _edited(trial: Trial, edit: Edit, done: str, groups: Sequence[Sequence[Node]]) -> Build:

@@ -10,7 +10,7 @@ import jinja2
 
 from opcheck.reporting import agreement, grids, headlines, outcomes, summary
 from opcheck.reporting.ansi import encodable
-from opcheck.reporting.page import answer, cards, evidence, explorer
+from opcheck.reporting.page import answer, cards, evidence, explorer, tradeoff
 from opcheck.reporting.picture.labels import file_and_line
 from opcheck.results import messages
 from opcheck.results.records import Run
@@ -40,6 +40,7 @@ _TEMPLATES.globals.update(
     summary=summary,
     messages=messages,
     short_path=short_path,
+    tradeoff=tradeoff,
 )
 
 
