@@ -124,7 +124,7 @@ ENOUGH_INPUTS = 30
 EMBEDDING_STEP = 32
 """Elements: the width of an embedding is a multiple of this, and a number of classes rarely is."""
 SEARCH_DEVIATIONS = 1.5
-"""Standard errors by which a file must clear its budget in a search, to clear it on other inputs."""
+"""Standard errors by which a file must clear its budget in a search, to clear it on others."""
 MOST_SAVINGS_LOST = 0.5
 """Share of the bytes that a narrow file saved: a cure that gives up more has missed the point."""
 SATURATION_DB = 3

@@ -7,8 +7,9 @@ from typing import Any
 
 from opcheck.config.options import Options
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
-from opcheck.judge.outcome import Differs, Match
+from opcheck.judge.outcome import Differs
 from opcheck.locate.failure import Failure
 from opcheck.models.comparison import Comparison
 from opcheck.models.pairing import PairedFile, Pairing, by_name
@@ -40,7 +41,7 @@ def crossed_in_file(comparison: Comparison, model: PairedFile, failed: Judged) -
             )
             other = replace(model, pairing=replace(pairing, **{f"{side}s": in_order}))  # type: ignore[arg-type]
             crossed = crossed_names(side, held, names)
-            if crossed and isinstance(comparison.judge(case, other).outcome, Match):
+            if crossed and comparison.is_cured(failed, model, other, limits.CLEARLY_NEARER_DB):
                 return crossed
     return None
 

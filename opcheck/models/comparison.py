@@ -86,6 +86,20 @@ class Comparison:
                 parts.append(criterion.judge(trial, outputs))
         return self.agreement.scored(trial, _together(case, parts))
 
+    def is_cured(self, failed: Judged, model: Model, other: Model, by_db: float) -> bool:
+        """Whether another model is right where this one failed.
+
+        Where agreement decides, no one case fails by its noise, so it must gain ``by_db`` too.
+        """
+        after = self.judge(failed.case, other)
+        if not (self.agreement.decides and failed.ratios and after.level == "none"):
+            return isinstance(after.outcome, Match)
+        new, old = (
+            min((ratio.grade for ratio in each.ratios), default=0.0)
+            for each in (after, self.judge(failed.case, model))
+        )
+        return new > max(old, 0) + by_db
+
     def observe(self, judged: Judged) -> None:
         for criterion in self.criteria:
             criterion.observe(judged)

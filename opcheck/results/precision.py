@@ -27,7 +27,7 @@ class LayerCost(Record, frozen=True, kw_only=True):
 
 
 class Exclusion(Record, frozen=True, kw_only=True):
-    """The one list for ``nodes_to_exclude`` or ``node_block_list``, and what it was measured to give."""
+    """The one list for ``nodes_to_exclude`` or ``node_block_list``, and what it gives."""
 
     nodes: tuple[str, ...]
     needs_names: bool = False

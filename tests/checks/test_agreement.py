@@ -1,5 +1,6 @@
 """Files judged on many real inputs, by the task's own measure."""
 
+import itertools
 import shlex
 
 import pytest
@@ -135,6 +136,21 @@ def test_an_interrupt_gives_a_report_on_what_was_done_and_no_pass():
     report = compare(model, EXAMPLE, int8(model), inputs=interrupted(), min_agreement=0.5)
     assert (report.status, report.runs[0].agreement.count) == (4, 90)
     assert "interrupted after 90" in str(report)
+
+
+@slow
+def test_a_noisy_file_with_two_inputs_is_not_said_to_have_crossed_names():
+    class Sum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Classifier(outlier=60)
+
+        def forward(self, x, y):
+            return self.inner(x + 2 * y)
+
+    path = files.dynamic_int8(files.traced(Sum(), ONES[:2], input_names=["x", "y"]))
+    report = compare(Sum(), ONES[:2], path, inputs=itertools.pairwise(ONES))
+    assert report.runs[0].whole_model.rule_id == rules.ANSWERS_CHANGE.id
 
 
 class Detector(nn.Module):

@@ -70,8 +70,9 @@ def test_the_ranking_and_the_list_are_what_the_quantizer_then_gives(form):
     loss, ones = report.runs[0].precision, data.split(1)
     assert report.status == 1 and str(report).count("nodes_to_exclude=") == 1 and loss.cpu
 
-    alone = quantized(nodes_to_quantize=list(loss.layers[0].onnx_nodes))
-    assert decibels(model, alone, ones) == pytest.approx(loss.layers[0].snr_db, abs=1.5)
+    # A Relu that the quantizer has folded into a layer counts as part of it.
+    alone = quantized(nodes_to_quantize=[*loss.layers[0].onnx_nodes, "/Relu_1"])
+    assert decibels(model, alone, ones) == pytest.approx(loss.layers[0].snr_db, abs=1)
     better = quantized(nodes_to_exclude=list(loss.exclusion.nodes))
     assert decibels(model, better, ones) == pytest.approx(loss.exclusion.snr_db, abs=1)
     assert loss.exclusion.snr_db > loss.outputs[0].snr_db + 10
@@ -142,7 +143,7 @@ def test_a_qoperator_file_gets_the_fewest_layers_from_the_reference():
 def test_the_names_are_those_that_the_quantizer_knows(form):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    model, args = nn.Sequential(Classifier(2000)), (X[:8, None],)
+    model, args = nn.Sequential(Classifier(200)), (X[:8, None],)
     plain = onnx.load(files.traced(model, args))
     if form == "unnamed":
         for node in plain.graph.node:

@@ -97,8 +97,8 @@ def saturation(bench: Bench) -> tuple[str, str]:
     """The evidence, and the advice."""
     assert bench.without_saturation
     return (
-        f"The runtime's uint8 x int8 kernels saturate on this CPU ({cpu_name()}): with the very same"
-        f" weights as uint8, the ratio is {bench.without_saturation.db:.1f} dB instead of"
+        f"The runtime's uint8 x int8 kernels saturate on this CPU ({cpu_name()}): with the very"
+        f" same weights as uint8, the ratio is {bench.without_saturation.db:.1f} dB instead of"
         f" {bench.as_it_is.db:.1f}.",
         "For x86 CPUs without VNNI, quantize with reduce_range=True, or run opcheck fix.",
     )

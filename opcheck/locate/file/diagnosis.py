@@ -62,15 +62,9 @@ def stage_of(comparison: FileComparison, judged: Judged, plain: Callable[[], Pie
         return "file"
 
     def is_right(model: Model) -> bool:
-        other = comparison.judge(judged.case, model)
-        if not (
-            isinstance(judged.outcome, Differs) and judged.outcome.rule is rules.ANSWERS_CHANGE
-        ):
-            return other.level == "none"
-        own = comparison.judge(judged.case, comparison.model())  # No one case has this fault.
-        return (
-            bool(other.ratios) and lowest_grade(other.ratios) > lowest_grade(own.ratios) + _FAR_DB
-        )
+        if comparison.agreement.decides:
+            return comparison.is_cured(judged, comparison.model(), model, _FAR_DB)
+        return comparison.judge(judged.case, model).level == "none"
 
     has_levels = comparison.runner.worker.describe().lower_optimizations
     if has_levels and is_right(comparison.model("none")):

@@ -76,8 +76,8 @@ class Budget:
             MEANS,
             f"the budget cannot be met{' on the unseen inputs' * bool(last)} with the"
             f" {room / 1e6:,.1f} MB that half of the savings allow. The best file has"
-            f" {rounded_down(tally.value)} ({name}) on the searched inputs, in {best.size / 1e6:,.1f}"
-            f" MB, {point.label}. It can meet {asked}",
+            f" {rounded_down(tally.value)} ({name}) on the searched inputs, in"
+            f" {best.size / 1e6:,.1f} MB, {point.label}. It can meet {asked}",
         )
 
 

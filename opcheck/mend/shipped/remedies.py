@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import structs
-
 from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.locate.failure import Failure
@@ -32,6 +30,7 @@ _WIDENED = "kept in float32"
 _MIXED = "computed in float32, from weights that stay in 8 bits"
 _BARRED = "put a one-input Max between the nodes, which the runtime does not fuse across"
 _NEGLIGIBLE_BYTES = 1e6
+_MOST_TOLD_APART = 4
 _UNDECLARED = "removed the declared types and shapes of the inner values"
 
 
@@ -74,18 +73,14 @@ def other_scales(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
             Change(op=changes.WHOLE_MODEL, done=f"Quantized again, with {done}", snippet=argument)
             for done, argument in cheap_cures_in(recipe)
         )
-        units = [unit for unit in bench.units if unit in recipe.mixed]
-        groups = [[unit.node] for unit in units]
-        build = _edited(trial, bench.requantizer.edit(recipe), _MIXED, groups)
-        own = [
-            structs.replace(change, done=changes.sentence_case(_WIDENED))
-            if unit in recipe.wide
-            else change
-            for change, unit in zip(build.changes[len(trial.changes) :], units, strict=True)
-        ]
-        made = (*trial.changes, *cheap, *own)
+        edit, made = bench.requantizer.edit(recipe), [*trial.changes, *cheap]
+        edit.save(path := trial.tools.new_path())
+        for done, units in ((_MIXED, recipe.mixed - recipe.wide), (_WIDENED, recipe.wide)):
+            nodes = [unit.node for unit in bench.units if unit in units]
+            groups = [nodes] if nodes[_MOST_TOLD_APART:] else [[node] for node in nodes]
+            made += (_change(trial, done, group, is_one_place=not group[1:]) for group in groups)
         point = budget.point(recipe)
-        yield replace(build, changes=made, means=point.label, grafted={}, point=point)
+        yield replace(trial.build, file=path, changes=tuple(made), means=point.label, point=point)
 
 
 def _bench_for(trial: Trial) -> Bench | None:
@@ -225,20 +220,22 @@ def _edited(trial: Trial, edit: Edit, done: str, groups: Sequence[Sequence[Node]
     """With a change for each group of nodes that the edit is for."""
     assert trial.shipped
     edit.save(path := trial.tools.new_path())
-    homes = {name: result for result in trial.report.results for name in result.onnx_nodes}
-    made, text = list(trial.changes), changes.sentence_case(done)
-    for group in groups:
-        known = [homes[node.name] for node in group if node.name in homes]
-        home = max(known[::-1], key=lambda result: result.verdict == "fail", default=None)
-        change = Change(
-            op=str(home.op) if home else changes.WHOLE_MODEL,
-            done=text,
-            nodes=tuple(node.name for node in group),
-            module=home.module if home else "",
-            location=home.location if home else None,
-        )
-        made.append(change)
+    made = [*trial.changes, *(_change(trial, done, group) for group in groups)]
+    text = changes.sentence_case(done)
     old = {node.name for node in trial.shipped.file.nodes}
     new = {node.name: text for node in OnnxFile(path).nodes if node.name not in old}
     grafted = {**trial.build.grafted, **new}
     return Build(file=path, changes=tuple(made), means=done, grafted=grafted)
+
+
+def _change(trial: Trial, done: str, group: Sequence[Node], is_one_place: bool = True) -> Change:
+    homes = {name: result for result in trial.report.results for name in result.onnx_nodes}
+    known = [homes[node.name] for node in group if node.name in homes and is_one_place]
+    home = max(known[::-1], key=lambda result: result.verdict == "fail", default=None)
+    return Change(
+        op=str(home.op) if home else changes.WHOLE_MODEL,
+        done=changes.sentence_case(done),
+        nodes=tuple(node.name for node in group),
+        module=home.module if home else "",
+        location=home.location if home else None,
+    )
