@@ -170,6 +170,10 @@ def input_sets(text: str) -> Any:
     return Data(Options(inputs=call(text)[1]).inputs, again=lambda: call(text)[1])
 
 
+def metric_named(text: str | None) -> Any:
+    return function_named(text) if text and ":" in text else text
+
+
 def anchored(text: str, folder: Path) -> tuple[str, Path | None]:
     """The target with its file, if it names one, taken from the folder; and that file."""
     # A suite that was written on Windows runs on Linux too.

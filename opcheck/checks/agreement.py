@@ -26,11 +26,11 @@ def enter_agreement(record: RunRecord, comparison: Comparison, stream: Stream) -
         record.interrupted = True
         record.caveats.append(f"It was interrupted after {totals.count:,} of your inputs.")
     name, tally, _ = criterion.gravest(totals)
-    if not tally.rows:
+    is_share = Data.of(record.options.inputs).is_share
+    if not (tally.rows or is_share):
         return
     worst, bounds = criterion.worst[name], criterion.bounds(name)
     is_asked = criterion.decides or (comparison.traits.lossy and record.options.min_agreement)
-    is_share = Data.of(record.options.inputs).is_share
     if is_share:  # Whoever adds the shares up may find another measure to be the gravest.
         worst = [each for some in criterion.worst.values() for each in some]
     record.agreement = Agreement(

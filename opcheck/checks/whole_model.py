@@ -79,8 +79,8 @@ class WholeModel:
         is_open = mismatch and float(mismatch.excess) < limits.GROSS_EXCESS
         return self.judge(case) if is_open else hasty
 
-    def check(self, real: Iterable[Case], made_up: Iterable[Case], courses: Courses | None) -> None:
-        """A model that is wrong anyway needs no more made-up inputs."""
+    def count(self, real: Iterable[Case]) -> None:
+        """Judge each, and look no further."""
         for case in real:
             failed = sum(each.level == "error" for each in self.judged if each.case.sources)
             # From here on, the user's cases are only counted.
@@ -88,6 +88,10 @@ class WholeModel:
             self._enter(
                 self._comparison.judge(case, self._model, True) if is_settled else self.judge(case)
             )
+
+    def check(self, real: Iterable[Case], made_up: Iterable[Case], courses: Courses | None) -> None:
+        """A model that is wrong anyway needs no more made-up inputs."""
+        self.count(real)
         notable = {id(each): each for _, each in self._notable.values()}
         self.judged += (e for e in notable.values() if all(e is not old for old in self.judged))
         self.judged += filter(None, [self._comparison.agreement.verdict()])

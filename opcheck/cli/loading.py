@@ -29,12 +29,15 @@ class TargetFlags:
     def load(self, text: str, each_runtime: list[Options]) -> tuple[targets.Target, list[Options]]:
         if self.trust_remote_code and not text.startswith(targets.HUB):
             raise InputError("--trust-remote-code is for an hf: target.")
-        arguments = {"trust_remote_code": True} if self.trust_remote_code else {}
-        target = targets.load(text, **arguments)
+        target = targets.load(text, **self.arguments)
         if self.inputs:
             input_sets = targets.input_sets(self.inputs)
             each_runtime = [replace(options, inputs=input_sets) for options in each_runtime]
         return target, each_runtime
+
+    @property
+    def arguments(self) -> dict[str, bool]:
+        return {"trust_remote_code": True} if self.trust_remote_code else {}
 
     @property
     def words(self) -> list[str]:

@@ -40,7 +40,7 @@ class Cases:
         self.example = example or Case("example", [clues.reference.example], "real")
         self.sizes = SizeCases(clues, self.example, options.seed)
 
-    def user(self) -> Iterator[Case]:
+    def user(self, whoever_wants: bool = False) -> Iterator[Case]:
         """They are read as they are needed, and perhaps only once."""
         clues, dynamic = self._clues, {(each.leaf, each.axis) for each in self._clues.axes.axes}
         fitter = Fitter(
@@ -51,10 +51,12 @@ class Cases:
             lambda leaf, axis: (leaf, axis) in dynamic,
             self.reference.caveats,
         )
-        return fitter.cases()
+        return fitter.cases(whoever_wants)
 
     def stream(self, progress: OnProgress) -> Stream:
-        return Stream(self.user(), self.reference, progress, Data.of(self._options.inputs).length)
+        data = Data.of(self._options.inputs)
+        whole = Stream(self.user(True), self.reference) if data.is_share else None
+        return Stream(self.user(), self.reference, progress, data.length).judged_like(whole)
 
     def ordinary(self) -> Iterator[Case]:
         """The made-up ones that the probes ask for. Each is made when it is needed."""

@@ -31,10 +31,7 @@ class Parts:
         rest = itertools.islice(cases.user(), len(self._kept), None) if self._room < 0 else ()
         hidden = set(self.searched if self.is_split else ())
         unseen = itertools.chain((case for case in self._kept if case not in hidden), rest)
-        stream = Stream(unseen, cases.reference, progress)
-        # The measure and the kind of verdict stay those of all the inputs.
-        stream.head, stream.is_long = self._whole.head, self._whole.is_long
-        return stream
+        return Stream(unseen, cases.reference, progress).judged_like(self._whole)
 
     def split(self) -> list[Case]:
         """Gives the part to search on. Too few inputs are not split."""

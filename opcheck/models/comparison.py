@@ -15,7 +15,7 @@ from opcheck.judge.criteria import CRITERIA
 from opcheck.judge.criteria.agreement import Agreement
 from opcheck.judge.criteria.criterion import Traits, Trial
 from opcheck.judge.model import Noise, gravest
-from opcheck.judge.outcome import Differs, Inconclusive, Outcome
+from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.judge.padding import without_padding
 from opcheck.models.model import Model
 from opcheck.models.reference import Reference

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -240,3 +241,33 @@ def test_the_command_prints_a_replay_command_that_works_and_the_page_opens_on_th
     assert done.returncode == 1 and f"data.npz[{found.worst[0]}]" in done.stdout
     assert "on 200 inputs, by top label" in (tmp_path / "p.html").read_text(encoding="utf-8")
     assert "Agreement: 0% on 10 inputs" in command(*shlex.split(found.replay_command)[1:]).stdout
+
+
+@slow
+@pytest.mark.parametrize("where", ["jobs", "dask"])
+def test_inputs_that_jobs_share_give_the_same_figures(where):
+    import numpy as np
+
+    int8(Classifier(outlier=15))
+    np.save("data.npy", samples(700).numpy())
+
+    def figures(*flags):
+        command("compare", "model.onnx", "int8.onnx", "--inputs", "data.npy", *flags)
+        [run] = opcheck.Report.load("reports/int8.sarif").runs
+        Path("reports/int8.sarif").unlink()
+        return run.status, run.agreement, run.precision.outputs
+
+    alone = figures()
+    assert alone[1].count == 700 and max(alone[1].worst) > 256
+    if where == "jobs":
+        assert figures("-j", "2") == alone
+        return
+    distributed = pytest.importorskip("distributed")
+    settings = {
+        "processes": False,
+        "protocol": "tcp",
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:
+        assert figures("--scheduler", cluster.scheduler_address) == alone

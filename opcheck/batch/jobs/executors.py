@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Generator, Sequence
 from concurrent import futures
+from typing import Any
 
 from opcheck.batch.jobs.job import Done, Job, failure
 from opcheck.batch.jobs.process import run_job
@@ -25,8 +26,12 @@ def locally(jobs: Sequence[Job], at_once: int) -> Finished:
         pool.shutdown()
 
 
-def on_dask(jobs: Sequence[Job], address: str) -> Finished:
-    """The scheduler gives a dead worker's jobs to another."""
+def threads_on_dask(address: str) -> int:
+    with _client(address) as client:
+        return max(1, int(sum(client.nthreads().values())))
+
+
+def _client(address: str) -> Any:
     try:
         import distributed
     except ImportError as error:
@@ -34,10 +39,16 @@ def on_dask(jobs: Sequence[Job], address: str) -> Finished:
     try:
         # A client that is given a malformed address hangs for a minute as it closes.
         distributed.comm.get_address_host_port(address)
-        client = distributed.Client(address, set_as_default=False)
+        return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
-    with client:
+
+
+def on_dask(jobs: Sequence[Job], address: str) -> Finished:
+    """The scheduler gives a dead worker's jobs to another."""
+    with _client(address) as client:
+        import distributed
+
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
         pending = {client.submit(_run_while_wanted, job, pure=False): job for job in jobs}

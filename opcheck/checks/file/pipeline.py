@@ -15,6 +15,7 @@ from opcheck.config.options import Options
 from opcheck.inputs.cases import Cases
 from opcheck.inputs.clues import FileClues
 from opcheck.inputs.courses import Courses
+from opcheck.inputs.data.source import Data
 from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.state import Ends
 from opcheck.judge.case import Case, Judged
@@ -106,6 +107,10 @@ class Examination:
         stream = streamed(cases, self._progress)
         self._locator.sample = lambda: stream.sample
         comparison.begin(stream.head, stream.is_long)
+        if Data.of(comparison.options.inputs).is_share:
+            model.count(stream)
+            enter_agreement(record, comparison, stream)
+            return None
         real = itertools.chain([cases.example], stream)
         model.check(real, itertools.chain(cases.ordinary(), cases.unusual()), self._courses)
         enter_agreement(record, comparison, stream)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from opcheck.api.targets import function_named
+from opcheck.api.targets import metric_named
 from opcheck.cli.flags.groups import flag
 from opcheck.config.options import THOROUGH_PROBES, Options, Tolerance
 from opcheck.runtimes import registry as catalogue
@@ -104,7 +104,7 @@ class CheckFlags:
             "providers": self.provider,
             "min_snr_db": self.min_snr,
             "min_agreement": self.min_agreement,
-            "metric": function_named(name) if ":" in (name := self.metric or "") else self.metric,
+            "metric": metric_named(self.metric),
             "input_map": {**base.input_map, **dict(map(_pair, self.map_input or ()))},
             "output_map": {**base.output_map, **dict(map(_pair, self.map_output or ()))},
             "state": dict(map(_state, self.state)) if self.state else None,

@@ -6,15 +6,44 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec.structs import replace
 
 from opcheck.batch.jobs.job import Job
 from opcheck.batch.jobs.merge import MOST_SHARDS
 from opcheck.cli.flags.groups import flag
+from opcheck.config.options import Options
 from opcheck.report import Report
 from opcheck.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class ShareFlags:
+    """Where the inputs of one comparison run."""
+
+    jobs: Annotated[
+        int | None, flag("Share the --inputs among this many jobs.", "-j", "--jobs", metavar="N")
+    ] = None
+    scheduler: Annotated[
+        str | None, flag("Share them among this Dask scheduler's workers.", metavar="ADDRESS")
+    ] = None
+
+    def measured(self, options: Options, names: dict[str, Any]) -> Options:
+        from opcheck.batch import shares
+        from opcheck.batch.jobs import executors
+
+        JobFlags(self.jobs, scheduler=self.scheduler)  # It refuses what does not go together.
+        if (self.jobs or self.scheduler) and not options.has_inputs:
+            raise InputError("--jobs and --scheduler share the --inputs, so give some.")
+        if address := self.scheduler:
+            count = executors.threads_on_dask(address)
+            execute = functools.partial(executors.on_dask, address=address)
+        else:
+            count = self.jobs or 1
+            execute = functools.partial(executors.locally, at_once=count)
+        is_shared = address or count > 1
+        return shares.measured_in_shares(options, names, count, execute) if is_shared else options
 
 
 @dataclass(frozen=True)

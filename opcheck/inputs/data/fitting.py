@@ -43,12 +43,14 @@ class Fitter:
         is_free = any(self.is_dynamic(at, 0) for at in self._batched)
         self._fixed = 0 if is_free else self._batch
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self, whoever_wants: bool = False) -> Iterator[Case]:
+        wants = None if whoever_wants else self.data.wants
+
         def kind(piece: _Piece) -> object:
             leaves, _, by_row = piece
             return by_row and self._fixed and [leaves[at].shape[1:] for at in self._batched]
 
-        for regroups, pieces in itertools.groupby(self._pieces(), kind):
+        for regroups, pieces in itertools.groupby(self._pieces(wants or (lambda *_: True)), kind):
             for leaves, sources, by_row in self._regrouped(pieces) if regroups else pieces:
                 first, last = sources[0], sources[-1]
                 trigger = f"input{'' if by_row else ' set'} {first.position}"
@@ -57,8 +59,8 @@ class Fitter:
                 trigger += f", {first.name}" if first.name else ""
                 yield Case("user", [leaves], "real", trigger, sources=sources, by_row=by_row)
 
-    def _pieces(self) -> Iterator[_Piece]:
-        position, wants, block = 0, self.data.wants, self._fixed or 1
+    def _pieces(self, wants: Callable[[range, int], bool]) -> Iterator[_Piece]:
+        position, block = 0, self._fixed or 1
         for row in self.data.rows(self._batch):
             if not row.is_batch and not wants(range(position, position + 1), block):
                 position += 1
@@ -189,7 +191,7 @@ def first_inputs(data: Data, file: OnnxFile) -> list[Any] | None:
         return not isinstance((shapes[leaf] or [""] * 2)[axis], int)
 
     known = [each if shape is not None else None for each, shape in zip(like, shapes, strict=True)]
-    cases = Fitter(data.peeking(), known, [names], leaves_of, is_dynamic).cases()
+    cases = Fitter(data.peeking(), known, [names], leaves_of, is_dynamic).cases(True)
     return next((list(case.inputs) for case in cases), None)
 
 

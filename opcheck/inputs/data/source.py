@@ -38,9 +38,11 @@ class Data:
         """What makes tensors of texts, pictures and sounds."""
         self.adapt: Callable[[Any], Any] | None = None
         """From the whole model's keywords to those of the part that is being checked."""
-        self.wants: Callable[[range, int], bool] = lambda positions, batch: True
+        self.wants: Callable[[range, int], bool] | None = None
         """Where jobs share the inputs: whether these, run in such batches, are this one's."""
         self.is_share = False
+        self.seed: int | None = None
+        """Which makes a loader shuffle alike in all of them."""
         self.sums: Mapping[str, tuple[float, ...]] = {}
         """What those jobs have measured on all the inputs."""
 
@@ -78,6 +80,8 @@ class Data:
     def length(self) -> int | None:
         """The number of inputs, where that is known beforehand."""
         source = self._source.dataset if isinstance(self._source, DataLoader) else self._source
+        if self.wants:
+            return None
         if isinstance(source, Path):
             return len(files.listed(source)) if source.is_dir() else None
         return len(source) if isinstance(source, Sized) else None
@@ -87,7 +91,7 @@ class Data:
         rows = self.rows()
         first = list(itertools.islice(rows, 1))
         self._peeked = None if isinstance(self._source, Path) else (first, rows)
-        return self.but(_source=first, _peeked=None, wants=Data(()).wants)
+        return self.but(_source=first, _peeked=None)
 
     def rows(self, batch: int = 0) -> Iterator[Row]:
         """``batch`` is the example's. An array of that many samples is one input set."""
@@ -114,6 +118,8 @@ class Data:
 
     def _items(self) -> Iterator[Row]:
         source, count = self._source, 0
+        if self.seed is not None:
+            torch.default_generator.manual_seed(self.seed)
         if isinstance(source, Iterator) and self._is_spent:
             source = self._again() if self._again else ()
         self._is_spent = True

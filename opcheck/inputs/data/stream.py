@@ -45,6 +45,12 @@ class Stream:
             self.is_long = rows >= limits.ENOUGH_INPUTS
             self.head = self._answered(list(self._waiting)[: self._affordable(first)])
 
+    def judged_like(self, whole: "Stream | None") -> "Stream":
+        """For a part of the inputs: the measure and the kind of verdict stay those of all."""
+        if whole:
+            self.head, self.is_long = whole.head, whole.is_long
+        return self
+
     @property
     def sample(self) -> list[Case]:
         """Some from all over what has been read, in no order."""

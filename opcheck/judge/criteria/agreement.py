@@ -24,6 +24,8 @@ from opcheck.results.records import Level
 from opcheck.support.errors import InputError
 
 EXACT = "match up to rounding"
+FAILED = "failed"
+"""Among the worst: the cases that fail on their own."""
 _MOST_WORST = 10
 
 
@@ -60,7 +62,8 @@ class Totals:
     def sums(self) -> dict[str, tuple[float, ...]]:
         """Those of several add up, place by place."""
         tallies = {f"measure {name}": tally.sums for name, tally in self.tallies.items()}
-        powers = {f"output {name}": both for name, both in self.powers.items()}
+        # A log has no infinity.
+        powers = {f"output {n}": (s, min(noise, 1e300)) for n, (s, noise) in self.powers.items()}
         return {"count": (self.count,), **tallies, **powers}
 
     @classmethod
@@ -87,7 +90,9 @@ class Agreement(Criterion):
         self._batched: set[int] = set()
         self._noisiest_db = math.inf
         self.decides = False
-        self.totals = Totals()
+        sums = getattr(options.inputs, "sums", {})
+        self.totals, self._is_summed = Totals.of(sums), bool(sums)
+        """Jobs may have been through all the inputs already."""
         self.worst: dict[str, list[Worse]] = defaultdict(list)
 
     def begin(self, head: Sequence[tuple[Case, Outputs]], is_long: bool) -> None:
@@ -171,7 +176,10 @@ class Agreement(Criterion):
             name = next((measure.name for measure in self._measures), EXACT)
             failed = Score(0, actual=judged.outcome.symptom)
             judged = replace(judged, scores=[(name, each, failed) for each in case.sources])
-        self.totals.add(judged)
+        if not self._is_summed:
+            self.totals.add(judged)
+        if judged.level != "none" and len(self.worst[FAILED]) < _MOST_WORST:
+            self.worst[FAILED].append(Worse((0, 0, 0), case.sources[0], Score(0), replace(case)))
         self._noisiest_db = min([self._noisiest_db, *(ratio.db for ratio in judged.ratios)])
         for name, source, score in judged.scores:
             if score.weight and (score.value < 1 or score.kl):
