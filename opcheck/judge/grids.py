@@ -18,35 +18,44 @@ class Regridding(Disturbance):
     What moves in the end is to be divided by the gain.
     """
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, before: "Regridding | None" = None) -> None:
         super().__init__(2 * number + 1)  # Its opposite would move an output just as far.
-        self.gain = limits.GRID_GAINS[number % len(limits.GRID_GAINS)]
+        self.gain: float = limits.GRID_GAINS[number % len(limits.GRID_GAINS)]
+        if before and self.gain == max(limits.GRID_GAINS):
+            # A scale that a mask has set rounds all other values to nothing.
+            self.gain = max(self.gain, 1 / before._least_loss)
+        self._least_loss = 1.0
+        """In steps, what the coarsest grid typically took from its values."""
 
-    def moved(self, stored: Array, exact: Array | None = None, levels: int = 0) -> Array:
-        """``exact`` is what was rounded, if that is known. A bit field has ``levels``."""
+    def moved(self, stored: Array, lost: Array | None = None, levels: int = 0) -> Array:
+        """``lost`` is what rounding took away, if that is known. A bit field has ``levels``."""
         values, is_float = stored.astype(np.float32), "float" in stored.dtype.name
         info: Any = ml_dtypes.finfo(stored.dtype) if is_float else ml_dtypes.iinfo(stored.dtype)
         low, high = (0, levels - 1) if levels else (float(info.min), float(info.max))
         step: Any = np.float32(1)
         if is_float:
-            if exact is None and _are_counts(values, float(info.eps)):
+            if lost is None and _are_counts(values, float(info.eps)):
                 return stored
             eps = float(info.eps) * (limits.FREE_EPS if stored.itemsize > 2 else 1)
             step = np.maximum(eps * np.abs(values), float(info.smallest_subnormal))
         with np.errstate(all="ignore"):
-            if exact is None:
+            if lost is None:
                 moved = self._within(values, self.gain * step / 2)
             else:
                 # Errors that all go one way add up, so they keep their signs where they can.
-                lost = self.gain * np.nan_to_num(exact - values, posinf=0, neginf=0)
+                lost = np.nan_to_num(lost, posinf=0, neginf=0)
+                sample = np.abs(lost.reshape(-1)[:: 1 + lost.size // limits.SAMPLE_SIZE])
+                if not is_float and sample.any():
+                    self._least_loss = min(self._least_loss, float(np.median(sample[sample > 0])))
+                lost = np.clip(lost.astype(np.float64) * self.gain, low - high, high - low)
                 lost = np.where((values + lost > high) | (values + lost < low), -lost, lost)
                 moved = self._within(values + lost, (lost != 0) * step / 2)
             moved = np.clip(moved if is_float else np.rint(moved), low, high)
             return np.asarray(np.where(np.isfinite(values), moved, values).astype(stored.dtype))
 
-    def unrounded(self, integers: Array) -> Array:
-        """Real numbers that these may have been rounded from."""
-        return self._within(integers.astype(np.float32), 0.5)
+    def any_loss(self, integers: Array) -> Array:
+        """What rounding may have taken from these."""
+        return self._within(np.zeros(integers.shape, np.float32), 0.5)
 
     def roughened(self, value: Array, steps: int) -> Array:
         """A float input of a kernel that quantizes it by itself, to so many steps of its range."""

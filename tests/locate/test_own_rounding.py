@@ -12,7 +12,7 @@ from torch import nn
 from opcheck.results import rules
 from tests import files
 from tests.files import compare, traced
-from tests.support import fails, randn
+from tests.support import Function, fails, randn
 
 slow = pytest.mark.slow
 X = (randn(2, 8, 64),)
@@ -164,6 +164,14 @@ def correct_the_bias(model):
 @pytest.mark.parametrize("tuning", [smooth, equalize, tune, correct_the_bias])
 def test_weights_that_a_quantizer_tuned_pass(tuning, form):
     assert not errors(compare(mlp(), X, shipped(form, tuning), probes=["example"]))
+
+
+@slow
+def test_values_that_a_masks_scale_rounds_to_nothing_are_costly_and_not_wrong():
+    mask = torch.zeros(64).index_fill(0, torch.arange(48, 64), -1e30)
+    model = Function(lambda x: (x.sin() + mask).softmax(-1))
+    found = fails(compare(model, X, files.static_int8(traced(model, X), X[0])))
+    assert {fail.rule_id for fail in found} == {rules.COSTLY_LAYER.id}
 
 
 @slow

@@ -114,11 +114,11 @@ def _measured(
         calm = rerun.as_it_is()
         error, size = error_of(calm), _size(entry)
         times = limits.TIMES_REGRIDDED * (1 + limits.FEW_ELEMENTS / math.sqrt(entry.value.size))
-        movements = []
+        movements, grids = [], None
         for number in range(limits.DISTURBED_RUNS):
             if error <= allowed or (number > 1 and error > limits.HOPELESS_EXCESS * allowed):
                 break
-            grids = Regridding(number)
+            grids = Regridding(number, grids)
             moved = real(rerun.regridded(grids, clipped, wide_too=not match.lineage.kind))
             if math.isfinite(movement := _distance(moved, real(calm), entry) / size / grids.gain):
                 movements.append(movement)

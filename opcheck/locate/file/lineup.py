@@ -203,7 +203,7 @@ class LineUp:
             return None
         if share > _SUSPICIOUS_SHARE and match.error > limits.OUTPUT_SHARE[4] and self._searches:
             # A finer node in front of the coarse ones may be wrong, and be drowned in their noise.
-            self._earlier_fault = self._resync.find([name], self._file.producers[name].index)
+            self._earlier_fault = self._resync.behind(name)
         return replace(match, pinned=share > 1)
 
     def _is_early(self, name: str, match: Match) -> bool:

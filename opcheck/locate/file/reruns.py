@@ -44,8 +44,8 @@ class Rerun:
         values = {}
         for name in self._given:
             if self._walk.values[name].dtype == np.float16:
-                exact = self._exact_input(name)
-                values[name] = self._walk.values[name] if exact is None else exact
+                lost = self._lost_of_input(name)
+                values[name] = as_float(self._walk.values[name]) + (0 if lost is None else lost)
         for node in self._running():
             held = (self._known(name, values) for name in node.inputs)
             is_integer = op_kinds.is_product(node.op_type) and narrow.kind_of_node(node) == "int8"
@@ -65,16 +65,17 @@ class Rerun:
         What ``clipped`` has lost at the ends of its grid is left out.
         """
 
-        def moved(name: str, array: Array, exact: Array | None) -> Array:
-            if exact is not None and name == clipped and not is_float(array):
-                exact = np.clip(exact, np.iinfo(array.dtype).min, np.iinfo(array.dtype).max)
+        def moved(name: str, array: Array, lost: Array | None) -> Array:
+            if lost is not None and name == clipped and not is_float(array):
+                ends, steps = np.iinfo(array.dtype), as_float(array)
+                lost = np.clip(lost, ends.min - steps, ends.max - steps)
             is_wide = wide_too and is_float(array) and self._walk.lineage_of(name).reach
-            is_rounded = exact is not None or narrow.kind_of_array(array) or is_wide
-            return grids.moved(array, exact) if is_rounded else array
+            is_rounded = lost is not None or narrow.kind_of_array(array) or is_wide
+            return grids.moved(array, lost) if is_rounded else array
 
         values = {name: self._moved_weight(name, grids) for name in self._weights}
         for name in self._given:
-            values[name] = moved(name, self._walk.values[name], self._exact_input(name))
+            values[name] = moved(name, self._walk.values[name], self._lost_of_input(name))
         for node in self._running():
             own = dict(values)
             level = node.raw.attributes.get_int("accuracy_level")
@@ -83,9 +84,9 @@ class Rerun:
             outputs = self._run(node, own)
             for name, array in outputs.items():
                 is_first = name == node.outputs[0]
-                exact = self._exact_output(node, values | outputs, grids) if is_first else None
+                lost = self._lost_of_output(node, values | outputs, grids) if is_first else None
                 is_new = node.op_type not in op_kinds.MOVES
-                values[name] = moved(name, array, exact) if is_new else array
+                values[name] = moved(name, array, lost) if is_new else array
         return values
 
     def _running(self) -> list[Node]:
@@ -116,26 +117,26 @@ class Rerun:
             return np.asarray((fields << np.arange(0, 8, bits, dtype=np.uint8)).sum(-1, np.uint8))
         return grids.moved(array)
 
-    def _exact_input(self, name: str) -> Array | None:
-        """The reference's value, in the units in which the file holds it rounded."""
+    def _lost_of_input(self, name: str) -> Array | None:
+        """What the file's form of the reference's value lacks, in the file's units."""
         array, match = self._walk.values[name], self._walk.matches.get(name)
         if match is None or match.entry.value.size != array.size or not is_float(match.entry.value):
             return None
         exact = as_float(match.entry.value).reshape(array.shape)
         if not is_float(array):
             grid = narrow.grid_of(self._file, name)
-            return exact / as_float(grid.scale) + grid.zero if grid else None
+            return exact / as_float(grid.scale) - (as_float(array) - grid.zero) if grid else None
         if match.entry.masked is not None:
             exact = np.where(match.entry.masked.reshape(array.shape), as_float(array), exact)
-        return exact.astype(np.float32) if narrow.kind_of_array(array) else None
+        return _difference(exact, array) if narrow.kind_of_array(array) else None
 
-    def _exact_output(
+    def _lost_of_output(
         self, node: Node, values: dict[str, Array], grids: Regridding
     ) -> Array | None:
-        """What the node's first output was before it was rounded, in the output's units."""
+        """What rounding took from the node's first output, in the output's units."""
         output, source = values[node.outputs[0]], self._known(node.input(0), values)
         if node.op_type == "Cast" and narrow.kind_of_array(output) and source is not None:
-            return as_float(source) if is_float(source) else None
+            return _difference(source, output) if is_float(source) else None
         if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
             names = node.outputs[1:] or (node.input(1), node.input(2))
             scale, zero = (self._known(name, values) for name in (*names, "")[:2])
@@ -144,14 +145,15 @@ class Rerun:
                 if scale.size > 1:
                     shape[node.raw.attributes.get_int("axis", 1)] = -1
                 offset = 0 if zero is None else as_float(zero).reshape(shape)
-                return np.asarray(as_float(source) / as_float(scale).reshape(shape) + offset)
+                steps = as_float(source) / as_float(scale).reshape(shape)
+                return _difference(steps, as_float(output) - offset)
         if (
             is_float(output)
             or not node.op_type.startswith(("Q", "DynamicQ"))
             or output.itemsize > 2
         ):
             return None
-        exact = grids.unrounded(output)
+        lost = grids.any_loss(output)
         ends = (output == np.iinfo(output.dtype).min) | (output == np.iinfo(output.dtype).max)
         grid = narrow.grid_of(self._file, node.outputs[0])
         if grid and ends.any() and grid.scale_name in node.inputs:
@@ -160,8 +162,14 @@ class Rerun:
             scale = np.asarray(grid.scale * _WIDER_RANGE, grid.scale.dtype)
             wider = {grid.scale_name: scale, grid.zero_name: middle.astype(output.dtype)}
             steps = as_float(self._run(node, values | wider)[node.outputs[0]]) - middle
-            exact = np.where(ends, steps * _WIDER_RANGE + grid.zero, exact)
-        return exact
+            lost = np.where(ends, steps * _WIDER_RANGE + grid.zero - as_float(output), lost)
+        return lost
+
+
+def _difference(exact: Array, rounded: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        difference = np.asarray(as_float(exact) - as_float(rounded), np.float32)
+    return np.asarray(np.nan_to_num(difference, posinf=0, neginf=0))
 
 
 def _other_sign(array: Array) -> Array:

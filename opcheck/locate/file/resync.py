@@ -56,7 +56,17 @@ class Resync:
             return None
         return self.find(lost, node.index, deepest=depth - _LOOKAHEAD)
 
-    def find(self, lost: Sequence[str], last: int, deepest: float = float("inf")) -> Pin | None:
+    def behind(self, name: str) -> Pin | None:
+        """A fault among the values of a stretch that has just ended further off than it should."""
+        return self.find([name], self._file.producers[name].index, doubts_matches=False)
+
+    def find(
+        self,
+        lost: Sequence[str],
+        last: int,
+        deepest: float = float("inf"),
+        doubts_matches: bool = True,
+    ) -> Pin | None:
         """The earliest value behind the lost ones whose replacement puts later ones right."""
         walk = self._walk
         nodes = {node for name in lost for node in walk.stretch(name)}
@@ -66,7 +76,7 @@ class Resync:
             for name in read.union(lost)
             if name in walk.values and name in self._file.producers
             if name not in self._tried and name not in self._pinned and self._is_suspect(name)
-            if name in walk.matches or walk.lineages[name].depth <= deepest
+            if (doubts_matches if name in walk.matches else walk.lineages[name].depth <= deepest)
         ]
         suspects.sort(key=self._turn)
         for name in suspects[:_MOST_SUSPECTS]:
