@@ -24,7 +24,7 @@ class Regridding(Disturbance):
         if before and self.gain == max(limits.GRID_GAINS):
             # A scale that a mask has set rounds all other values to nothing.
             self.gain = max(self.gain, 1 / before._least_loss)
-        self._least_loss = 1.0
+        self._least_loss: float = 1.0
         """In steps, what the coarsest grid typically took from its values."""
 
     def moved(self, stored: Array, lost: Array | None = None, levels: int = 0) -> Array:

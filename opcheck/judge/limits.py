@@ -88,6 +88,8 @@ HALF_DB = (20, 30)
 """Decibels, for an error and a warning: right 16-bit files have 40 or more."""
 QUANTIZED_DB = (14, 20)
 """Decibels, for an error and a warning: 14 is a fifth of the signal. Shipped int8 files have 17."""
+REPEATED_TEXT_DB = 6
+"""Decibels off the error limit where tokens were repeated: that alone costs int8 MiniLM up to 5."""
 COLLAPSED_DB = 3
 """Decibels: on made-up values, for which no file is calibrated, this much noise is a fault."""
 COLLAPSE_BY_DB = 20

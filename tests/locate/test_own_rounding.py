@@ -9,6 +9,10 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantFormat, QuantType
 from torch import nn
 
+import opcheck
+from opcheck.judge.case import Case
+from opcheck.judge.criteria.criterion import Traits, Trial
+from opcheck.judge.criteria.snr import Snr
 from opcheck.results import rules
 from tests import files
 from tests.files import compare, traced
@@ -172,6 +176,22 @@ def test_values_that_a_masks_scale_rounds_to_nothing_are_costly_and_not_wrong():
     model = Function(lambda x: (x.sin() + mask).softmax(-1))
     found = fails(compare(model, X, files.static_int8(traced(model, X), X[0])))
     assert {fail.rule_id for fail in found} == {rules.COSTLY_LAYER.id}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "off", "level"),
+    [(torch.int64, 0.3, "none"), (torch.int64, 0.6, "error"), (torch.float32, 0.3, "error")],
+)
+def test_the_limit_holds_at_other_sizes_but_is_lower_for_a_repeated_text(dtype, off, level):
+    criterion, expected = Snr(Traits(["y"], "int8", lossy=[0]), opcheck.Options()), randn(8, 8)
+
+    def judged(length, origin, error):
+        case = Case("shapes", [[torch.ones(2, length, dtype=dtype)]], origin)
+        trial = Trial(case, [expected * (1 + error)], [expected], list, list, list)
+        return criterion.judge(trial, [0])
+
+    criterion.observe(judged(4, "real", 0.08))
+    assert judged(9, "derived", off).level == level
 
 
 @slow

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from opcheck.config.options import Options
+from opcheck.fx import tensors
 from opcheck.judge import limits, snr
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.compare import align
@@ -23,6 +24,7 @@ class Snr(Criterion):
         super().__init__(traits, options)
         self.limits = snr.Limits.of(traits.kind, options.min_snr_db)
         self._usual: dict[str, float] = {}
+        self._lengths: list[int] = []
 
     def takes(self, case: Case) -> Collection[int]:
         has_own_limit = self.options.min_snr_db is not None
@@ -54,6 +56,12 @@ class Snr(Criterion):
 
     def observe(self, judged: Judged) -> None:
         self._usual = self._usual or {ratio.name: ratio.grade for ratio in judged.ratios}
+        self._lengths = self._lengths or _token_counts(judged.case)
+
+    def _repeats_tokens(self, case: Case) -> bool:
+        """A picture that is tiled is still a picture, but a text that is repeated is no text."""
+        pairs = zip(_token_counts(case), self._lengths, strict=False)
+        return any(now > before for now, before in pairs)
 
     def ratios(self, case: Case, expected: list[Tensor], actual: list[Tensor]) -> list[snr.Ratio]:
         """One for each output. Nobody reads those at padding, and rounding sways them most."""
@@ -68,12 +76,19 @@ class Snr(Criterion):
         level = ratio.level(self.limits)
         if case.is_real or level == "none":
             return level
-        if case.origin == "derived" and is_float and ratio.db < self.limits.error:
-            return "error"
+        if case.origin == "derived" and is_float:
+            spare = limits.REPEATED_TEXT_DB if self._repeats_tokens(case) else 0
+            if ratio.db < self.limits.error - spare:
+                return "error"
         # The file was not calibrated for made-up values, so only a collapse counts there.
         usual = min(self._usual.get(ratio.name, 0), limits.ROUGHLY_EQUAL_DB)
         least = max(min(limits.COLLAPSED_DB, self.limits.error), usual - limits.COLLAPSE_BY_DB)
         return level if ratio.db < (least if is_float else limits.COLLAPSED_DB) else "none"
+
+
+def _token_counts(case: Case) -> list[int]:
+    ids = (each for each in case.inputs if tensors.is_integer(each) and each.element_size() > 2)
+    return [each.shape[-1] for each in ids if each.ndim == 2]
 
 
 def _in_words(ratio: snr.Ratio, allowed: snr.Limits, level: str) -> tuple[str, str]:
