@@ -38,10 +38,10 @@ def check_target(target: Target, *each_runtime: Options) -> Report:
 
 def _check(target: Target, each_runtime: Sequence[Options]) -> Report:
     if target.file:
-        from opcheck.checks.file.pipeline import check_file
+        from opcheck.checks.file.folders import check_files
         from opcheck.repro.file_scripts import add_file_reproductions
 
-        work = partial(check_file, target.file_check(), reproduce=add_file_reproductions)
+        work = partial(check_files, target.file_check(), reproduce=add_file_reproductions)
         return joined([launch(partial(work, each), target, each) for each in each_runtime])
     if target.is_traced:
         return check_traced(target, *each_runtime)

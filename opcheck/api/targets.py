@@ -105,7 +105,7 @@ class Target:
     def file_check(self, traced: bool = False) -> FileCheck:
         assert self.file is not None
         parts = self.model, self.args, self.kwargs, self.file, str(self.name), self.origin
-        return FileCheck(*parts, traced)
+        return FileCheck(*parts, traced, self.pretrained)
 
 
 class TracedExport:

@@ -180,7 +180,7 @@ class WholeModel:
         """The first run always, since it tells the step. Further ones until one is wrong."""
         record, comparison = self._record, self._comparison
         for course in () if comparison.traits.random else courses:
-            followed = Followed(course, self._model, comparison, self.judge, courses.ends)
+            followed = Followed(course, self._model, comparison, self.judge, courses)
             followed.run()
             if record.steps is None or followed.first_wrong is not None:
                 record.steps = followed.record()

@@ -19,7 +19,7 @@ from opcheck.models.loop import Course, Loop, drawn_like
 
 PADDED = "in a batch that is padded on the left"
 
-_A_SPAN = re.compile(r"window|chunk|max_(\w+_)?(position|distance|seq|len)|positions|block_size")
+_A_SPAN = re.compile(r"window|chunk|max_(position|distance|seq|len|target)|n_positions|block_size")
 _LEAST_SPAN = 4
 
 
@@ -44,6 +44,10 @@ class Courses:
         if "shapes" in self._options.probes and plain.count > 1:
             yield from self._padded(plain)
             yield from self._past_spans(plain)
+
+    def texts(self, row: int, *parts: Sequence[int]) -> tuple[str, ...]:
+        """Some tokens of this row of the batch as text, where there is a tokenizer."""
+        return ()
 
     def _plain(self, loop: Loop) -> Course | None:
         """From the empty state, else from zeros, else from the example's: whichever goes on."""

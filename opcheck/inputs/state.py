@@ -211,7 +211,8 @@ class _Sides:
         for output, names in self._results.items():
             value = self._outputs[output]
             if output not in loop.links and value.ndim in (2, 3) and value.is_floating_point():
-                scores = value.shape[-1] in counts if counts else "logit" in " ".join(names)
+                is_named = "logit" in " ".join(names) and value.shape[-1] > tokens.max()
+                scores = is_named or value.shape[-1] in counts
                 if scores and value.shape[:1] == tokens.shape[:1]:
                     yield output
 

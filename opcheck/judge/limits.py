@@ -181,12 +181,12 @@ MOST_STEPS, LONG_RUN_SECONDS = 1100, 3.0
 """Calls, and seconds of the reference, for a model that reaches such a size only step by step."""
 TOKENS_FOR_FREE = 32
 """Length: up to about this, a call's time goes on reading the weights."""
+SHOWN_TOKENS = 8
+"""Tokens that each side writes on, from where their texts part."""
 STEP_BYTES = 64e6
 """Bytes of the reference's outputs that are fetched at once, so that memory follows the cache."""
 GROWING, ERROR_OF_NO_WEIGHT = 1.8, 1e-4
 """Times the second quarter's error, and the least: a sum gives 2.3, and a random walk 1.5."""
-KL = (0.15, 0.05)
-"""Nats, for an error and a warning: Llama-3-8B has 0.03 to 0.07 at 4 bits, and over 0.3 at 2."""
 
 # --- An element's scale -----------------------------------------------------------------------
 

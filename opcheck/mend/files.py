@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from opcheck.checks.file.folders import one_file
 from opcheck.checks.file.pipeline import Examination
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
@@ -41,6 +42,7 @@ def mend_file(
     """Writes the best file that it reaches, and reports on that. Not for the user's process."""
     record = RunRecord(request.name, options, request.origin)
     with record.guard("mending the file"), contextlib.ExitStack() as stack:
+        request = one_file(request)
         sides, *others = (stack.enter_context(Sides(request, each)) for each in (options, *also))
         tools = Tools(options, sides.worker, sides.worker.folder / destination.name, progress)
         for other in others:

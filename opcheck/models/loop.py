@@ -61,7 +61,7 @@ class Loop:
         return length == self.length(self.example) or length in sizes
 
     def fits(self, inputs: Inputs) -> bool:
-        return all(
+        return len(inputs) == len(self.example) and all(
             got.ndim == known.ndim
             and all(
                 size == usual or size in self.dynamic.get((at, axis), ())
@@ -136,6 +136,8 @@ class Course:
     seed: int = 0
     is_gentle: bool = False
     """Whether the data must stay like the example's, as a narrow file needs."""
+    own: Mapping[int, Tensor] = field(default_factory=dict)
+    """What other files gave the model for inputs of its first call."""
 
     def followed(
         self, run: Callable[[Inputs], Outputs | None], inputs: Inputs, number: int, room: float
@@ -149,10 +151,11 @@ class Course:
                 return steps, None
             steps.append(step := Step(following, outputs))
             room -= tensors.byte_size(outputs)
-            following = self._after(step, number + len(steps))
+            following = self.after(step, number + len(steps))
         return steps, following
 
-    def _after(self, step: Step, number: int) -> Inputs | None:
+    def after(self, step: Step, number: int) -> Inputs | None:
+        """The inputs of the step with this number."""
         loop, inputs = self.loop, list(step.inputs)
         for output, at in loop.links.items():
             inputs[at] = step.outputs[output].to(inputs[at].dtype)

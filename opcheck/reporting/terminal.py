@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opcheck.reporting import agreement, headlines, outcomes, summary, tables
+from opcheck.reporting import agreement, headlines, outcomes, steps, summary, tables
 from opcheck.reporting.ansi import Line, line, print_lines
 from opcheck.reporting.summary import Group, counted, some
-from opcheck.results import messages, steps
+from opcheck.results import messages
 from opcheck.results.agreement import Agreement
 from opcheck.results.base import Location
 from opcheck.results.mending import Mending
@@ -97,8 +97,10 @@ def _closing_lines(run: Run) -> Iterator[Line]:
     if found := run.agreement:
         yield line(f"Agreement: {agreement.figure(found)}.", "bold")
         yield line(agreement.details(found))
+    if run.steps:
+        yield line(steps.answer(run.steps), "bold")
+        yield from map(line, steps.details(run.steps))
     yield line(headlines.coverage_sentence(run))
-    yield from map(line, steps.in_words(run.steps) if run.steps else ())
     for note in summary.notes(run):
         yield line(f"Note: {note}", "yellow")
     if run.sweep:

@@ -17,6 +17,7 @@ from opcheck.inputs.clues import FileClues
 from opcheck.inputs.courses import Courses
 from opcheck.inputs.data.source import Data
 from opcheck.inputs.data.stream import Stream
+from opcheck.inputs.generation import Generation
 from opcheck.inputs.state import Ends
 from opcheck.judge.case import Case, Judged
 from opcheck.locate.file import verdicts
@@ -27,7 +28,7 @@ from opcheck.locate.file.locator import FileLocator, precision_loss, ranking_in_
 from opcheck.locate.names import other_interface
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import DoesNotLoad
-from opcheck.onnx_graph import formats
+from opcheck.onnx_graph import formats, narrow
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
 from opcheck.results import rules
@@ -74,7 +75,11 @@ class Examination:
         file = OnnxFile(path) if self._obstacles else file
         self._file, self._record, self._progress = file, record, progress
         reference, options = sides.reference, sides.options
-        example = Case("example", [reference.example], "real")
+        request = sides.request
+        self._decoder = request.part if request.part and request.part.decodes else None
+        # A quantized decoder is judged by its tokens, so its decibels count only if they collapse.
+        is_by_tokens = self._decoder and "int" in narrow.kind_of_file(file)
+        example = Case("example", [reference.example], "made up" if is_by_tokens else "real")
         record.runtime = sides.worker.describe()
         self.comparison = comparison = FileComparison(
             reference, sides.runner(file), example, options, sides.request.traced, sides.trace
@@ -83,6 +88,10 @@ class Examination:
         self.cases = Cases(clues, options, example)
         self._ends = Ends.of(comparison.pairing, options.state)
         self._courses = Courses(clues, example, self._ends, options)
+        if self._decoder:
+            tokenizer = request.pretrained and request.pretrained.tokenizer
+            known = self._decoder, request.own, tokenizer
+            self._courses = Generation(clues, example, self._ends, options, *known)
         self._locator = FileLocator(comparison, lambda: sides.plain(file), record, progress, ranks)
         self.model = WholeModel(comparison.model(), comparison, self._locator, record)
 
@@ -112,7 +121,9 @@ class Examination:
             enter_agreement(record, comparison, stream)
             return None
         real = itertools.chain([cases.example], stream)
-        model.check(real, itertools.chain(cases.ordinary(), cases.unusual()), self._courses)
+        # A decoder's tokens, mask, positions and cache belong together, as its courses have them.
+        made_up = () if self._decoder else itertools.chain(cases.ordinary(), cases.unusual())
+        model.check(real, made_up, self._courses)
         enter_agreement(record, comparison, stream)
         model.find_sizes_that_work(cases)
         self._add_pitfalls()
@@ -150,6 +161,8 @@ class Examination:
         reference, pairing = comparison.reference, comparison.pairing
         model.failures += other_interface(pairing, reference, comparison.options)
         model.failures += wrong_random_ops(comparison.runner)
+        if self._decoder:
+            return
         names, paired = reference.output_names, pairing.outputs.values()
         if lacking := [name or str(at) for at, name in enumerate(names) if at not in paired]:
             self._record.caveats.append(f"The file lacks these outputs: {', '.join(lacking)}.")

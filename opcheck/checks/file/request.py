@@ -1,10 +1,15 @@
 """What to compare with what."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opcheck.results.base import Location
+
+if TYPE_CHECKING:
+    from opcheck.models.hub.as_file import FilePart
+    from opcheck.models.hub.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,12 @@ class FileCheck:
     origin: Location | None = None
     traced: bool = False
     """The TorchScript exporter has just written it, so nothing is reordered or left out."""
+    pretrained: "Pretrained | None" = None
+    """If that made the example."""
+    part: "FilePart | None" = None
+    """What the file computes of a transformers model, unless that is the call itself."""
+    own: Mapping[Any, Any] = field(default_factory=dict)
+    """What the files that run before it gave for the example, by the roles of its inputs."""
 
     @property
     def is_against_itself(self) -> bool:

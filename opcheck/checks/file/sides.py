@@ -12,6 +12,7 @@ from opcheck.checks.file.request import FileCheck
 from opcheck.config.options import Options
 from opcheck.inputs.data.fitting import first_inputs
 from opcheck.inputs.data.source import Data
+from opcheck.inputs.generation import PartReference
 from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
@@ -60,11 +61,15 @@ class Sides:
 
     @cached_property
     def file(self) -> OnnxFile:
-        return _with_outputs_for(self.options.runtime, OnnxFile(self.request.path))
+        part = self.request.part
+        file = part.file if part else OnnxFile(self.request.path)
+        return _with_outputs_for(self.options.runtime, file)
 
     @cached_property
     def reference(self) -> Reference:
         request, options = self.request, self.options
+        if request.part:
+            return PartReference.of(request.part, options)
         if not isinstance(request.reference, Path):
             if narrow.kind_of_file(self.file) not in narrow.HALVES:
                 # The caller's autocast is not in this file, and would only blur the reference.

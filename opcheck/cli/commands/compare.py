@@ -19,7 +19,9 @@ from opcheck.report import default_log
 
 def compare(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help=TARGET_HELP)],
-    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="The file that you ship.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE.onnx", help="The file that you ship, or its folder.")
+    ],
     outputs: OutputFlags,
     checking: CheckFlags,
     regression: RegressionFlags,

@@ -48,7 +48,7 @@ class FirstDecoder(torch.nn.Module):
         encoder_attention_mask: Tensor | None = None,
     ) -> dict[str, Any]:
         parts = input_ids, encoder_hidden_states, encoder_attention_mask
-        logits, own, crossed = _decoded(self.model, *parts, [], [])
+        logits, own, crossed = decoded(self.model, *parts, [], [])
         present = [{"decoder": a, "encoder": b} for a, b in zip(own, crossed, strict=True)]
         return {"logits": logits, "present": present}
 
@@ -69,7 +69,7 @@ class LaterDecoder(torch.nn.Module):
         own, crossed = ([layer[part] for layer in past_key_values] for part in _PARTS)
         batch, _, length, _ = crossed[0]["key"].shape
         unread = crossed[0]["key"].new_zeros(batch, length, self.width)
-        logits, own, _ = _decoded(
+        logits, own, _ = decoded(
             self.model, input_ids, unread, encoder_attention_mask, own, crossed
         )
         return {"logits": logits, "present": [{"decoder": layer} for layer in own]}
@@ -84,7 +84,8 @@ def stepped(model: Any, cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     given = {key: value for key, value in {**inputs, name: cache}.items() if value is not None}
     outputs = dict(model(**given, use_cache=True))
-    return outputs["logits"], outputs.get("cache", outputs.get("past_key_values"))
+    answer = outputs.get("logits", outputs.get("last_hidden_state"))
+    return answer, outputs.get("cache", outputs.get("past_key_values"))
 
 
 def as_cache(layers: list[Layer]) -> Any:
@@ -107,7 +108,7 @@ def holds_keys_and_values(cache: Any) -> bool:
     return bool(layers) and all(type(each) in plain and each.is_initialized for each in layers)
 
 
-def _decoded(
+def decoded(
     model: Any,
     tokens: Tensor,
     encoded: Tensor,

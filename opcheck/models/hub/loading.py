@@ -48,7 +48,7 @@ def load(name: str, trust_remote_code: bool = False, revision: str | None = None
         # Then a plain call gives tensors alone.
         model.config.use_cache = model.config.get_text_config(decoder=True).use_cache = False
         if pretrained.takes("input_ids") or pretrained.has_decoder:
-            pretrained.tokenizer = _tokenizer(name, source)
+            pretrained.tokenizer = tokenizer_of(name, source)
         if medium := pretrained.medium:
             with contextlib.suppress(OSError):  # A folder may hold the weights alone.
                 auto = getattr(transformers, _PREPROCESSORS[medium])
@@ -154,7 +154,7 @@ def _configuration(model: Any) -> dict[str, str]:
     return {f"{name}.json": part.to_json_string() for name, part in parts.items() if part}
 
 
-def _tokenizer(name: str, source: dict[str, Any]) -> Any:
+def tokenizer_of(name: str, source: dict[str, Any]) -> Any:
     import transformers
 
     try:

@@ -8,7 +8,7 @@ from importlib import resources
 
 import jinja2
 
-from opcheck.reporting import agreement, grids, headlines, outcomes, summary
+from opcheck.reporting import agreement, grids, headlines, outcomes, steps, summary
 from opcheck.reporting.ansi import encodable
 from opcheck.reporting.page import answer, cards, evidence, explorer, tradeoff
 from opcheck.reporting.picture.labels import file_and_line
@@ -33,6 +33,7 @@ _TEMPLATES.globals.update(
     STAGES=STAGES,
     agreements=agreement,
     answers=answer,
+    stepping=steps,
     file_and_line=file_and_line,
     headlines=headlines,
     outcomes=outcomes,
