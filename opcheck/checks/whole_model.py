@@ -20,6 +20,7 @@ from opcheck.models.comparison import Comparison
 from opcheck.models.model import Model
 from opcheck.results import messages, rules
 from opcheck.results.records import Result, Verdict
+from opcheck.support import debug
 
 # Each keeps the reference's outputs, and each that fails may cost a search.
 _MOST_KEPT_OF_THE_USERS = 4
@@ -181,7 +182,8 @@ class WholeModel:
         record, comparison = self._record, self._comparison
         for course in () if comparison.traits.random else courses:
             followed = Followed(course, self._model, comparison, self.judge, courses)
-            followed.run()
+            with debug.timed(f"{course.count} steps {course.trigger}".strip()):
+                followed.run()
             if record.steps is None or followed.first_wrong is not None:
                 record.steps = followed.record()
             self._compared_on[PROBE] = None

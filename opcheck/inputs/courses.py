@@ -15,6 +15,7 @@ from opcheck.inputs.clues import Clues
 from opcheck.inputs.state import Ends, loop_of
 from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
+from opcheck.models.habits import Habits
 from opcheck.models.loop import Course, Loop, drawn_like
 
 PADDED = "in a batch that is padded on the left"
@@ -157,9 +158,11 @@ class Courses:
         """Steps that cross each span, and a first call that is longer than all of them."""
         answer = self._reference.answer(self._example)
         size = tensors.byte_size(self._reference.expected(self._example))
-        seconds, most_bytes = limits.AIMED_BUDGET
+        meant = {*self._configured, *(n for each in self._habits for n in each.bounds)}
 
         def is_affordable(span: int) -> bool:
+            # Most numbers that it slices by are widths.
+            seconds, most_bytes = limits.AIMED_BUDGET if span in meant else limits.FAR_BUDGET
             growth = span / max(length, limits.TOKENS_FOR_FREE)
             is_quick = answer.seconds * growth**limits.COST_EXPONENT <= seconds
             return is_quick and size * span / length <= most_bytes
@@ -167,7 +170,7 @@ class Courses:
         spans = self._spans()
         self._untried([span for span in spans if not is_affordable(span)])
         spans = [span for span in spans if is_affordable(span)]
-        beyond = [span for span in spans if span >= reach - 1]
+        beyond = [span for span in spans if span >= reach - 1 and plain.count > 1]
         for span in sorted({*beyond[: limits.MOST_SPANS - 1], *beyond[-1:]}):
             trigger = f"after a first call of length {span - 3}"
             count = plain.start + limits.FEW_STEPS
@@ -175,16 +178,26 @@ class Courses:
         # The last span may be the end of a table.
         for span in [span for span in reversed(spans) if span >= length][:2]:
             trigger = f"after a first call of length {span + 3}"
-            course = replace(plain, first=opened(span + 3), trigger=trigger, count=plain.start + 2)
+            course = replace(
+                plain,
+                first=opened(span + 3),
+                trigger=trigger,
+                count=min(plain.count, plain.start + 2),
+            )
             if self._goes_on(course, 1):
                 yield course
                 return
 
     def _spans(self) -> list[int]:
         """The windows, chunks and tables that the model, its config or the file holds."""
-        habits = self._clues.habits()
-        found = itertools.chain(self._configured, *(each.bounds | each.cuts for each in habits))
+        found = itertools.chain(
+            self._configured, *(each.bounds | each.cuts for each in self._habits)
+        )
         return sorted({span for span in found if span > _LEAST_SPAN})
+
+    @cached_property
+    def _habits(self) -> list[Habits]:
+        return self._clues.habits()
 
     @cached_property
     def _configured(self) -> dict[int, str]:
@@ -193,7 +206,8 @@ class Courses:
         configs = {id(c): c for m in modules if hasattr(c := getattr(m, "config", 0), "__dict__")}
         fields = [item for each in (*configs.values(), *modules) for item in vars(each).items()]
         fields += [item for _, each in fields if type(each) is dict for item in each.items()]
-        return {n: str(name) for name, n in fields if type(n) is int and _A_SPAN.search(str(name))}
+        numbers = ((str(name), n) for name, n in reversed(fields) if type(n) is int)
+        return {n: name for name, n in numbers if _A_SPAN.search(name)}
 
     def _untried(self, spans: Sequence[int]) -> None:
         if named := [f"{self._configured[n]} = {n}" for n in spans if n in self._configured]:

@@ -15,7 +15,7 @@ from opcheck.config.options import Options
 from opcheck.fx import tensors
 from opcheck.inputs.generation import feeds_of
 from opcheck.models.hub import layouts
-from opcheck.models.hub.as_file import ENCODED, FilePart, Role, has_encoder, prompt_of
+from opcheck.models.hub.as_file import BRANCH, ENCODED, FilePart, Role, has_encoder, prompt_of
 from opcheck.onnx_graph.file import OnnxFile, declared_dtype, name_of
 from opcheck.report import Report, joined, with_caveat
 from opcheck.results.records import Run
@@ -41,11 +41,8 @@ def check_files(
         if before and not any(reports[n].status for n in before):
             with record.guard("running the files before it"):
                 each = replace(each, own=_given_by([requests[n] for n in before], options))
-        reports.append(report := check_file(each, options, progress, reproduce))
-        if wrong and (steps := (run := report.runs[0]).steps):
-            caveat = f"The first call is wrong in {wrong[0]}, so this file got the model's state."
-            run = structs.replace(run, steps=structs.replace(steps, first_wrong=0))
-            reports[-1] = with_caveat(Report((run,), report.attachments), caveat)
+        report = check_file(each, options, progress, reproduce)
+        reports.append(Report((_as_a_part(report.runs[0], each, wrong),), report.attachments))
     reports.sort(key=lambda report: _rank(report.runs[0]))
     for caveat in (*caveats, *(f"The files were not chained: {e}" for e in record.errors)):
         reports[0] = with_caveat(reports[0], caveat)
@@ -87,6 +84,19 @@ def requests_for(request: FileCheck, paths: Sequence[Path]) -> list[FileCheck]:
             for part in parts
         ] or [replace(request, path=path, name=name)]
     return requests
+
+
+def _as_a_part(run: Run, request: FileCheck, wrong_before: Sequence[str]) -> Run:
+    if (part := request.part) and BRANCH in part.inputs:
+        # The nodes of the other branch have a run of their own.
+        other = "/then_branch/" if part.kind == "first" else "/else_branch/"
+        kept = (r for r in run.results if r.verdict != "bypass" or other not in str(r.node))
+        run = structs.replace(run, results=tuple(kept))
+    if wrong_before and run.steps:
+        caveat = f"The first call is wrong in {wrong_before[0]}, so this got the model's state."
+        steps = structs.replace(run.steps, first_wrong=0)
+        return structs.replace(run, steps=steps, caveats=(*run.caveats, caveat))
+    return run
 
 
 def _unpadded(part: FilePart) -> FilePart:

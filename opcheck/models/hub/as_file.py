@@ -175,9 +175,9 @@ class FilePart:
             start = {**known, "input_ids": tokens[:, :1], "attention_mask": None}
             takes_cache = any(isinstance(role, Slot) for role in self.inputs.values())
             after = self.called({**start, "position_ids": None}) if takes_cache else {}
-            return known | {
-                role: v[:, :, :0] for role, v in after.items() if isinstance(role, Slot)
-            }
+            for slot in (role for role in after if isinstance(role, Slot)):
+                known[slot] = after[slot] * 0 if slot.is_crossed else after[slot][:, :, :0]
+            return known
         mask = known.setdefault("attention_mask", torch.ones_like(tokens))
         if "position_ids" in self.inputs.values():
             known.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp(min=0))
