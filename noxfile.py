@@ -93,6 +93,22 @@ def runtimes(session):
 
 
 @nox.session
+def generators(session):
+    """Files by optimum-onnx and onnxruntime-genai: right ones, ten planted faults, and time."""
+    install(session, "models")
+    # Only its builder is used, which needs nothing more.
+    session.install("--no-deps", "onnxruntime-genai")
+    # optimum-onnx needs an older transformers.
+    folder = session.cache_dir / "generators"
+    tools = folder / "optimum" / ("Scripts" if os.name == "nt" else "bin")
+    if not tools.exists():
+        session.run("python", "-m", "venv", tools.parent)
+    session.run(tools / "pip", "install", TORCH, "optimum-onnx[onnxruntime]", external=True)
+    words = [folder, "--optimum-cli", tools / "optimum-cli", *session.posargs]
+    session.run("python", "-m", "benchmarks.generators", *words)
+
+
+@nox.session
 def mutation(session):
     """Subtle planted faults: how many are caught, and how many innocent nodes blamed."""
     install(session, "test")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from opcheck.checks import pitfalls
 from opcheck.checks.agreement import enter_agreement
@@ -80,6 +81,9 @@ class Examination:
         # A quantized decoder is judged by its tokens, so its decibels count only if they collapse.
         is_by_tokens = self._decoder and "int" in narrow.kind_of_file(file)
         example = Case("example", [reference.example], "made up" if is_by_tokens else "real")
+        if self._decoder:
+            roles = zip(self._decoder.inputs.values(), example.inputs, strict=True)
+            example = replace(example, masks=[v for role, v in roles if role == "attention_mask"])
         record.runtime = sides.worker.describe()
         self.comparison = comparison = FileComparison(
             reference, sides.runner(file), example, options, sides.request.traced, sides.trace
