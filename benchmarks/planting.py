@@ -1,4 +1,4 @@
-"""Faults for a decoder's graph. Each is a function that edits it, in a merged one's branches too."""
+"""Faults for a decoder's graph, merged or not. Each is a function that edits the graph."""
 
 import numpy as np
 import onnx_ir as ir

@@ -93,6 +93,11 @@ class Stretch:
 
     @cached_property
     def _computing(self) -> list[Entry]:
+        if self.match.pinned and not (root := self.match.entry.root).op:
+            # An input that the file spoils is known by its first use.
+            uses = (each for form in root.forms for each in form.readers if each.root is not root)
+            if first := next(uses, None):
+                return [first]
         varying = [op for op in self.ops if op.reach] or self.ops
         return [op for op in varying if op.root is op] or varying[-1:]
 
