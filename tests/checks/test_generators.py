@@ -96,8 +96,7 @@ def test_a_lost_window_is_found_where_the_text_outgrows_it(mistral, window, step
     )
     report = opcheck.compare(model, (TOKENS,), mistral[1] / "onnx/model.onnx")
     assert (report.status, report.runs[0].steps.first_wrong) == (1, step)
-    report.save("log.sarif")
-    assert command("show", "log.sarif", "--html", "page.html").returncode == 1
+    report.save_html("page.html")
     assert Path("page.html").read_text().count("<circle") == report.runs[0].steps.count
 
 

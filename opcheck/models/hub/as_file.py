@@ -137,7 +137,7 @@ class FilePart:
             )
         return {name: known[role].contiguous() for name, role in self.inputs.items()}
 
-    def called(self, given: Mapping[Role, Tensor]) -> dict[Role, Any]:
+    def called(self, given: Mapping[Any, Any]) -> dict[Role, Any]:
         """One call of the decoder."""
         model, own, crossed = self.model, _layers(given, False), _layers(given, True)
         if not has_encoder(model):

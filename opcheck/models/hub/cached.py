@@ -84,7 +84,7 @@ def stepped(model: Any, cache: Any, **inputs: Any) -> tuple[Tensor, Any]:
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     given = {key: value for key, value in {**inputs, name: cache}.items() if value is not None}
     outputs = dict(model(**given, use_cache=True))
-    answer = outputs.get("logits", outputs.get("last_hidden_state"))
+    answer: Any = outputs.get("logits", outputs.get("last_hidden_state"))
     return answer, outputs.get("cache", outputs.get("past_key_values"))
 
 
