@@ -28,7 +28,7 @@ from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.state import Ends
 from opcheck.inputs.symbols import Sizes
 from opcheck.isolation.snapshot import Pristine
-from opcheck.judge import op_traits
+from opcheck.judge import limits, op_traits
 from opcheck.judge.case import Case
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.locate import blockers
@@ -52,8 +52,6 @@ from opcheck.support.progress import OnProgress, no_progress
 
 # The outputs of each such run stay in memory until the nodes are done.
 _MOST_AHEAD = 2
-_MOST_WALKED = 4
-"""Of the user's cases, besides those on which the whole model fails."""
 
 
 @dataclass
@@ -202,7 +200,7 @@ class _Pipeline:
         for case in real:
             cases.reference.expected(case)
         stream = cases.stream(self._progress)
-        for case in stream.head[:_MOST_WALKED]:
+        for case in stream.head[: limits.MOST_WALKED]:
             cases.reference.expected(case)
             real.append(case)
         others = cases.other_values if self._made_up_inputs and "example" in self._probes else []

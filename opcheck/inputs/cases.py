@@ -15,13 +15,10 @@ from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.materialized import seed_with
 from opcheck.inputs.sizes import SizeCases
 from opcheck.isolation.snapshot import Request
+from opcheck.judge import limits
 from opcheck.judge.case import Case
 from opcheck.models.module_runs import Conditions, ModuleRunner
 from opcheck.support.progress import OnProgress
-
-_MOST_TWINS = 4
-_MOST_EDGE_DRAWS = 12
-_MOST_NODES_FOR_MANY_DRAWS = 50
 
 
 def first_requests(seed: int) -> list[Request]:
@@ -82,7 +79,10 @@ class Cases:
         answered = [case for case in self._ordinary if case.probe == "example"]
         candidates = itertools.chain(answered, itertools.islice(others, len(answered), None))
         found = itertools.islice(self._accepted(candidates, may_be_infinite=True), 1)
-        return [*self._accepted(itertools.islice(twins, _MOST_TWINS), may_be_infinite=True), *found]
+        return [
+            *self._accepted(itertools.islice(twins, limits.MOST_TWINS), may_be_infinite=True),
+            *found,
+        ]
 
     @cached_property
     def _ordinary(self) -> list[Case]:
@@ -104,8 +104,8 @@ class Cases:
 
     def _unusual_values(self) -> Iterator[Case]:
         clues, example = self._clues, self.reference.example
-        has_few_nodes = clues.node_count <= _MOST_NODES_FOR_MANY_DRAWS
-        draws = edge.draws_for(example, _MOST_EDGE_DRAWS if has_few_nodes else 1)
+        has_few_nodes = clues.node_count <= limits.NODES_FOR_MANY_DRAWS
+        draws = edge.draws_for(example, limits.MODEL_EDGE_DRAWS if has_few_nodes else 1)
         for kind in () if clues.has_foreign_ops or clues.is_lossy else edge.edge_classes():
             cases = []
             for draw in range(draws if kind.applies_to([example[at] for at in clues.used]) else 0):

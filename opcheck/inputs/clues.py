@@ -19,6 +19,7 @@ from opcheck.inputs.symbols import Sizes, symbols_in
 from opcheck.inputs.thresholds import crossings
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
+from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
@@ -31,7 +32,6 @@ from opcheck.models.pairing import PairedFile
 from opcheck.models.reference import Reference
 from opcheck.results.base import Location
 
-_MOST_TABLES = 3
 _MOST_NAMED = 3
 
 
@@ -224,5 +224,7 @@ class FileClues(Clues):
     @functools.cached_property
     def _stale_tables(self) -> list[tables.StaleRows]:
         return list(
-            itertools.islice(tables.stale_rows(self.reference, self._pairing), _MOST_TABLES)
+            itertools.islice(
+                tables.stale_rows(self.reference, self._pairing), limits.MOST_STALE_TABLES
+            )
         )

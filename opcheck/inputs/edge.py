@@ -10,12 +10,10 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.isolation.forking import can_fork
+from opcheck.judge import limits
 
 Fill = Callable[[Tensor], Tensor]
 """Gives unusual values in the shape of a real-valued tensor."""
-
-_VALUES_PER_CLASS = 192
-_MOST_DRAWS = 64
 
 
 @dataclass(frozen=True)
@@ -58,10 +56,10 @@ class EdgeClass:
         return tensors.with_strides(filled, value.stride()).to(value.device)
 
 
-def draws_for(values: Sequence[Any], most: int = _MOST_DRAWS) -> int:
+def draws_for(values: Sequence[Any], most: int = limits.NODE_EDGE_DRAWS) -> int:
     """A small tensor needs several draws to meet each pair of unusual values."""
     largest = max((tensor.numel() for tensor in tensors.tensors_in(values)), default=1)
-    return max(1, min(most, math.ceil(_VALUES_PER_CLASS / max(largest, 1))))
+    return max(1, min(most, math.ceil(limits.VALUES_PER_EDGE / max(largest, 1))))
 
 
 def _pick(like: Tensor, pool: Sequence[float], dtype: torch.dtype) -> Tensor:
@@ -76,9 +74,9 @@ def _sprinkle(values: Tensor, unusual: Tensor, share: float) -> Tensor:
 
 def _floats(pool: Sequence[float], share: float, *, signed: bool = True) -> Fill:
     def fill(values: Tensor) -> Tensor:
-        limits = torch.finfo(values.dtype)
-        held = [x for x in pool if not 0 < abs(x) < math.inf or limits.tiny <= abs(x) <= limits.max]
-        held = held or [limits.max / 4]
+        info = torch.finfo(values.dtype)
+        held = [x for x in pool if not 0 < abs(x) < math.inf or info.tiny <= abs(x) <= info.max]
+        held = held or [info.max / 4]
         both = [*held, *(-x for x in held)] if signed else held
         return _sprinkle(values, _pick(values, both, torch.float64), share)
 
@@ -87,8 +85,8 @@ def _floats(pool: Sequence[float], share: float, *, signed: bool = True) -> Fill
 
 def _integers(pool: Callable[[torch.iinfo], Sequence[int]], share: float) -> Fill:
     def fill(values: Tensor) -> Tensor:
-        limits = torch.iinfo(values.dtype)
-        held = [x for x in pool(limits) if limits.min <= x <= min(limits.max, 2**63 - 1)]
+        info = torch.iinfo(values.dtype)
+        held = [x for x in pool(info) if info.min <= x <= min(info.max, 2**63 - 1)]
         return _sprinkle(values, _pick(values, held, torch.int64), share)
 
     return fill
@@ -106,8 +104,8 @@ def _rows(value: float) -> Fill:
 
 def _magnified(factors: Sequence[float]) -> Fill:
     def fill(values: Tensor) -> Tensor:
-        limits = torch.finfo(values.dtype)
-        held = [x for x in factors if limits.tiny * 16 <= x <= limits.max / 16]
+        info = torch.finfo(values.dtype)
+        held = [x for x in factors if info.tiny * 16 <= x <= info.max / 16]
         return values.double() * held[int(torch.randint(len(held), ()))]
 
     return fill
@@ -144,10 +142,10 @@ _CLASSES: tuple[EdgeClass, ...] = (
         needs_integers=True,
     ),
 )
-_LIMITS = _integers(lambda limits: [limits.min, limits.min, limits.max, -1, -1], 1)
+_LIMITS = _integers(lambda info: [info.min, info.min, info.max, -1, -1], 1)
 
 
 def edge_classes() -> tuple[EdgeClass, ...]:
     """The smallest integer over -1 can kill eager PyTorch, which only a fork survives."""
-    limits = EdgeClass("integer limits", integers=_LIMITS, may_overflow=True)
-    return (*_CLASSES, limits) if can_fork() else _CLASSES
+    extremes = EdgeClass("integer limits", integers=_LIMITS, may_overflow=True)
+    return (*_CLASSES, extremes) if can_fork() else _CLASSES

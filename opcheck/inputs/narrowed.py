@@ -8,9 +8,8 @@ import torch
 from opcheck.fx.call import Call, Slot
 from opcheck.inputs.materialized import bytes_needed
 from opcheck.inputs.symbols import Sizes
+from opcheck.judge import limits
 
-# A runtime may hold a 16-bit weight three more times, twice of them in float32.
-_MOST_BYTES = 600_000_000
 # For each argument, the axis along which the op treats all of its slices alike.
 _AXES: dict[str, dict[str, int]] = {
     "aten.embedding": {"weight": 0},
@@ -29,7 +28,7 @@ def narrowed(call: Call, sizes: Sizes) -> tuple[Call, str]:
         for name, axis in _AXES.get(call.family, {}).items()
         if isinstance(arguments[name], Slot) and call.inputs[arguments[name].index].ndim
     }
-    parts = -(-bytes_needed(call, sizes) // _MOST_BYTES) if axes else 1
+    parts = -(-bytes_needed(call, sizes) // limits.MADE_UP_WEIGHT_BYTES) if axes else 1
     weight = call.inputs[next(iter(axes))] if parts > 1 else None
     if weight is None or weight.ndim < 2:
         return call, ""

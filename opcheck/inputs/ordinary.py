@@ -13,8 +13,6 @@ from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
 from opcheck.judge.padding import is_padding_mask
 
-_MOST_FLAGS = 4
-
 
 def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
     """The same for the same example and seed, so that another process can answer them ahead."""
@@ -24,7 +22,7 @@ def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
         if masks := [new for new, old in zip(inputs, example, strict=True) if new is not old]:
             cases.append(Case("edge", [inputs], trigger=f"masks padded on the {side}", masks=masks))
     flags = [at for at, value in enumerate(example) if _is_flag(value)]
-    for flag in flags[:_MOST_FLAGS]:
+    for flag in flags[: limits.MOST_FLAGS]:
         inputs = [~value if at == flag else value for at, value in enumerate(example)]
         cases.append(Case("edge", [inputs], trigger=f"the opposite of flag {flags.index(flag)}"))
     for trigger, applies, change in _CHANGES:

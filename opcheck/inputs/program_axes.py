@@ -13,10 +13,8 @@ from opcheck.exporter.declared_dims import DeclaredDim
 from opcheck.fx.program import Program
 from opcheck.inputs.shapes import Axes, Axis, depends_linearly, equal_sizes, solved
 from opcheck.inputs.symbols import Sizes, example_sizes, symbolic_parts
+from opcheck.judge import limits
 
-_MOST_GROWTH = 8
-_ALWAYS_AFFORDABLE = 128
-_AFFORDABLE_BYTES = 1_000_000_000
 # Bounds above this come from the width of an index, not from the model.
 _LARGEST_BOUND = 2**31 - 2
 
@@ -74,7 +72,7 @@ class DynamicAxes(Axes):
             sizes.byte_size(site.call.output) - self.example.byte_size(site.call.output)
             for site in self._program.sites
         )
-        return growth <= _AFFORDABLE_BYTES
+        return growth <= limits.AFFORDABLE_BYTES
 
     def untried_bounds(self) -> str:
         """The upper bounds that torch inferred, and that ``other_sizes`` does not go past."""
@@ -105,12 +103,14 @@ class DynamicAxes(Axes):
         ]
 
     def _is_affordable(self, symbol: sympy.Symbol, size: int) -> bool:
-        if size <= max(_ALWAYS_AFFORDABLE, _MOST_GROWTH * self.example.values[symbol]):
+        if size <= max(
+            limits.AFFORDABLE_SIZE, limits.AFFORDABLE_GROWTH * self.example.values[symbol]
+        ):
             return True
         sizes = next(self._candidates([{symbol: size}], least=1))
         outputs = (site.call.output for site in self._program.sites)
         totals = itertools.accumulate(map(sizes.byte_size, outputs))
-        return all(total <= _AFFORDABLE_BYTES for total in totals)
+        return all(total <= limits.AFFORDABLE_BYTES for total in totals)
 
 
 def _followers(

@@ -17,8 +17,6 @@ from opcheck.judge.case import Case, Origin
 Budget = tuple[float, float]
 """Seconds and bytes."""
 
-_SMALLEST_THAT_MATTERS = 4
-
 
 class SizeCases:
     """The example, cut or repeated. Sizes that the reference rejects are left out."""
@@ -146,7 +144,7 @@ class SizeCases:
     def _past_integers(self) -> Iterator[Case]:
         """On both sides of each that the model or the file holds a size or a position against."""
         habits = self._clues.habits()
-        bounds = {n for each in habits for n in each.bounds if n >= _SMALLEST_THAT_MATTERS}
+        bounds = {n for each in habits for n in each.bounds if n >= limits.SMALLEST_BOUND}
         cuts = {n for each in habits for n in each.cuts}
         dimensions = [each for each in self.axes.dimensions if each.axis] or self.axes.dimensions
         for dimension in dimensions:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.models.pairing import Pairing
 from opcheck.models.reference import Reference
 from opcheck.onnx_graph import op_kinds
@@ -20,8 +21,6 @@ from opcheck.onnx_graph.file import Node
 from opcheck.runtimes.protocol import Array
 
 _ROWS_AT_ONCE = 2048
-# By the bytes of an element: how far storage alone moves a row.
-_ROUNDING = {1: 0.7, 2: 1e-2, 4: 1e-4, 8: 1e-4}
 # For each op, the positions of a table and of its ids. None where it takes the first rows.
 _LOOKUPS: dict[str, list[tuple[int, int | None]]] = {
     "Gather": [(0, 1)],
@@ -49,7 +48,7 @@ def stale_rows(reference: Reference, pairing: Pairing) -> Iterator[StaleRows]:
     file = pairing.file
     for name, position in dict.fromkeys(_lookups(reference, pairing)):
         ours = file.stored[name].numpy()
-        rounding = _ROUNDING[ours.itemsize]
+        rounding = limits.STALE_ROW[ours.itemsize]
         alike = (_row_errors(ours, theirs) for theirs in reference.weights_like(ours.shape))
         errors = min(alike, key=np.mean, default=np.zeros(1))
         count = np.sum(errors > rounding)

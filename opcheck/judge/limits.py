@@ -1,4 +1,6 @@
-"""Every number that decides a verdict. Below each stand its unit, a colon, and its reason.
+"""Every number that decides a verdict. Below each stand its unit and its reason.
+
+Those that only bound the search for a fault's place, or what is shown, stay where they are used.
 
 An *eps* is the gap between 1 and the next float of the type. An element's *scale* is its own size
 plus the typical size of the elements that it belongs with. Tables are by bytes per element.
@@ -139,6 +141,14 @@ MOST_BOXES = 300
 """Boxes of one image: as many as detectors keep."""
 METRIC_SLACK = 1e-4
 """Absolute: a cosine in float32 may come out a little over 1."""
+DOUBT = 0.05
+"""Chance that the true agreement is below the bound that is given: the usual one."""
+UNIT_NORM_SLACK, UNIT_SUM_SLACK = 1e-3, 1e-2
+"""Absolute, off 1: a norm this near marks an embedding, and a sum probabilities, in 16 bits too."""
+IMAGE_CORRELATION = 0.5
+"""Correlation with an input: above it, an output is that picture again, and no map of classes."""
+SOFTMAX_BOXES = 0.9
+"""Share of the boxes with a positive logit: sigmoid scores are negative for nearly all of them."""
 
 # --- The inputs that are tried ----------------------------------------------------------------
 
@@ -170,6 +180,34 @@ MOST_KNIFE_EDGES = 8
 """Such sizes in all: each costs a run of both sides."""
 KNIFE_EDGE_REACH = 3
 """Times the example's size, or else up to 256: as far as they are looked for."""
+AFFORDABLE_BYTES = 1_000_000_000
+"""Bytes of activations: a size that adds more is left out."""
+AFFORDABLE_GROWTH = 8
+"""Times the example's size: a bound that torch inferred is crossed up to here, whatever it
+costs."""
+AFFORDABLE_SIZE = 128
+"""Size: the same, for a small example."""
+SMALLEST_BOUND = 4
+"""Value: smaller integers are axes and steps, and the sizes near the example cross them anyway."""
+MADE_UP_WEIGHT_BYTES = 600_000_000
+"""Bytes of a made-up weight: a runtime may hold a 16-bit one three more times."""
+VALUES_PER_EDGE = 192
+"""Elements for each class of edge values: small tensors are drawn again until they have had
+them."""
+NODE_EDGE_DRAWS = 64
+"""Draws of one class for a node: each costs a run."""
+MODEL_EDGE_DRAWS = 12
+"""Draws of one class for a whole model: each costs a call."""
+NODES_FOR_MANY_DRAWS = 50
+"""Nodes: a larger model gets one draw, since its first layers blur the values."""
+MOST_TWINS = 4
+"""Pairs of equal inputs that are made different: a cache has dozens."""
+MOST_FLAGS = 4
+"""Boolean inputs whose opposite is tried: each costs a call."""
+MOST_STALE_TABLES = 3
+"""Tables whose differing rows are aimed at: one is enough to fail the file."""
+MOST_WALKED = 4
+"""Real input sets on which each node is checked: the others are for the whole model alone."""
 
 # --- Steps ------------------------------------------------------------------------------------
 
@@ -215,6 +253,67 @@ TAIL_EPS = 2
 """Eps, absolute: runtimes compute sigmoid, erf and the like with no precision in their tails."""
 CHOICE_EPS = 4
 """Eps of its input: an op that chooses may round on its way, as fake quantization does."""
+DISTURBED_FILE_RUNS = 4
+"""Runs of an ONNX reference: as many as a module has pairs."""
+
+# --- Lining a file up ------------------------------------------------------------------------
+# An error is the norm of the difference over the norm of the reference's value.
+
+LINED_UP = 3e-5
+"""Relative error: what float32 rounding may leave in a few nodes. Beyond it a stretch is wrong."""
+LINED_UP_IN_A_RIGHT_FILE = 1e-3
+"""Relative error: the same, where the outputs match, so that no search starts over last digits."""
+BETTER_ELSEWHERE_DB = 20
+"""Decibels: a file that is this much better another way has its fault in the runtime."""
+TIED_ERROR = 1e-6
+"""Relative error: of two values of the reference that are this near, the graph decides."""
+TIED_IN_NOISE = 1.5
+"""Times the least error: the same, in a narrow stretch."""
+SAMPLE_SLACK = 30
+"""Times the tolerance: a sample may miss the few large elements that make a relative error
+small."""
+ALIKE_FROM_AFAR = 1e-3
+"""Relative error of a sample: a value this alike is a candidate anywhere in the reference."""
+NO_WORSE = 1.5
+"""Times an earlier value's error: a later one that is this near stands for the same value."""
+SUSPICIOUS_SHARE = 0.5
+"""Share of a stretch's allowance: a right one takes about a third, so more is looked into."""
+TURNS_OF_A_RIGHT_LOOP = 2
+"""Turns: the first and a later one give each node a result. A wrong loop gets LOOP_TURNS."""
+NEAR_AFTER_A_FAULT = 0.3
+"""Relative error: a wrong value this near to one of the reference's may still be meant as it."""
+TIMES_BETTER = 2
+"""Times the error with the reference's value put in: less of a gain does not show the fault."""
+SURELY_WRONG = 1e-3
+"""Relative error: no float32 kernel is this far off, whatever other stretches are."""
+SHARE_OF_THE_WORST = 0.1
+"""Share of the worst stretch's error: a smaller one, below SURELY_WRONG, is not blamed too."""
+A_QUARTER_DB = 6
+"""Decibels: a layer that causes a quarter of the noise's power is blamed for it."""
+CLOSE_STRETCH = 1e-3
+"""Relative error: a stretch further off that is not blamed is bypassed, or says how far it is."""
+ROUNDING_BEFORE_A_CHOICE = 1e-4
+"""Relative error: a choice's inputs must be this near for rounding to have flipped it."""
+WRONG_FUSION = 3e-4
+"""Relative error: a fused float32 kernel that is further from its nodes is wrong."""
+OTHER_WEIGHTS = 1e-4
+"""Relative error: folding a norm into float32 weights leaves less, so more means other weights."""
+STALE_ROW = {1: 0.7, 2: 1e-2, 4: 1e-4, 8: 1e-4}
+"""Relative error: how far storage alone moves a row of an embedding table."""
+SAME_OUTPUT = 0.2
+"""Relative error: outputs this near are paired first, whatever their order."""
+WITHIN_SIGHT = {
+    "": LINED_UP,
+    "int16": 0.02,
+    "float16": 0.02,
+    "bfloat16": 0.1,
+    "int8": 0.35,
+    "float8": 0.35,
+    "int4": 0.5,
+    "float4": 0.5,
+}
+"""Relative error, by kind: a value this far off is still recognised. That does not make it
+right."""
 
 # --- A stretch of a narrow file ---------------------------------------------------------------
 # Its error against the reference is held against how far other rounding moves its own output.

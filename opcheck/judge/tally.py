@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from opcheck.judge import limits
+
 # Sums of such steps are exact, so jobs that share the inputs give the very same value.
 _STEP = 2.0**-24
 
@@ -79,7 +81,7 @@ class Tally:
         if share <= 0 or not count:
             return 0.0
         if share >= 1:
-            return float(0.05 ** (1 / count))
+            return float(limits.DOUBT ** (1 / count))
         if variance and count >= 10:  # Fewer do not show their spread.
             count = max(count, share * (1 - share) / variance)
         a, b = share * count, (1 - share) * count + 1
@@ -87,4 +89,4 @@ class Tally:
         grid = np.linspace(max(0, share - reach), min(1, share + reach), 20_002)[1:-1]
         logs = (a - 1) * np.log(grid) + (b - 1) * np.log1p(-grid)
         mass = np.exp(logs - logs.max()).cumsum()
-        return min(share, float(grid[np.searchsorted(mass, 0.05 * mass[-1])]))
+        return min(share, float(grid[np.searchsorted(mass, limits.DOUBT * mass[-1])]))

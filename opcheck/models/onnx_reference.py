@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.case import Inputs, Origin
 from opcheck.models.file_recording import FileRecorder
 from opcheck.models.habits import Habits, habits_of_file
@@ -28,9 +29,6 @@ from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.onnx_graph.stepping import Stepper
 from opcheck.runtimes.protocol import Array, RuntimeFailure
 from opcheck.support.errors import InputError
-
-_NUDGED_RUNS = 4
-_NUDGE_EPSILONS = 8
 
 
 class OnnxReference(Reference):
@@ -92,7 +90,7 @@ class OnnxReference(Reference):
         products = [e for e in trace.entries if op_kinds.is_product(e.op) or e.op == "onnx.Softmax"]
         moved = [entry for entry in products if entry.value.dtype in (np.float32, np.float16)]
         run = self.disturbed(inputs, moved)
-        for seed in range(_NUDGED_RUNS):
+        for seed in range(limits.DISTURBED_FILE_RUNS):
             generator = np.random.default_rng(seed)
             with contextlib.suppress(RuntimeFailure):
                 yield run({entry: _rounding_of(entry.value, generator) for entry in moved})
@@ -202,5 +200,5 @@ class DoesNotLoad(InputError):
 def _rounding_of(value: Array, generator: np.random.Generator) -> Array:
     sizes = np.abs(np.nan_to_num(value.astype(np.float32), posinf=0, neginf=0))
     reach = sizes * np.finfo(value.dtype).eps
-    reach += _NUDGE_EPSILONS * np.finfo(np.float32).eps * (sizes + np.median(sizes))
+    reach += limits.FREE_EPS * np.finfo(np.float32).eps * (sizes + np.median(sizes))
     return np.asarray(reach * generator.uniform(-1, 1, value.shape))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import tensors
+from opcheck.judge import limits
 from opcheck.judge.outcome import Differs
 from opcheck.models.model import as_difference
 from opcheck.models.trace import Entry
@@ -25,7 +26,6 @@ from opcheck.support.errors import InputError, unknown
 
 _MOST_ORDERS = 24
 _MOST_STEPS = 10_000
-_CLEARLY_NEARER = 0.2
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def pair_outputs(
         if is_float(array) == is_float(wanted[at].value)
     }
     ranked = sorted(errors, key=lambda pair: (errors[pair], pair[1] != own.index(pair[0])))
-    for most in (_CLEARLY_NEARER, math.inf):
+    for most in (limits.SAME_OUTPUT, math.inf):
         unpaired, positions = left()
         if most == math.inf and len(unpaired) == len(positions):
             alike = all(pair in errors for pair in zip(unpaired, positions, strict=True))

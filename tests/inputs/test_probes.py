@@ -106,7 +106,7 @@ def test_made_up_inputs_find_what_the_example_hides():
 
 @pytest.mark.slow
 def test_a_huge_weight_is_made_up_at_a_part_of_its_width_and_the_pass_says_so(monkeypatch):
-    monkeypatch.setattr(narrowed, "_MOST_BYTES", 2000)
+    monkeypatch.setattr(narrowed.limits, "MADE_UP_WEIGHT_BYTES", 2000)
     with torch.device("meta"):
         model = torch.nn.Sequential(torch.nn.Embedding(90, 8), torch.nn.Linear(8, 90))
         args = (torch.zeros(3, dtype=torch.int64),)

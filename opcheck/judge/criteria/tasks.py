@@ -74,7 +74,9 @@ def _measure(rows: Sequence[Row], at: int, traits: Traits, asked: str | None) ->
         names = traits.labels if len(traits.labels) == width else {}
         return Label(f"top label{each}", own, axis, names=names)
     is_wide = width >= limits.EMBEDDING_STEP and not width % limits.EMBEDDING_STEP
-    is_unit = width > 2 and bool(((first.float().norm(dim=axis) - 1).abs() < 1e-3).all())
+    is_unit = width > 2 and bool(
+        ((first.float().norm(dim=axis) - 1).abs() < limits.UNIT_NORM_SLACK).all()
+    )
     if width > 1 and (told is _FEATURES or ((is_unit or is_wide) and not told)):
         return Cosine("cosine similarity", own, axis)
     alike = [row.outputs[at].double() for row in rows if row.outputs[at].shape == first.shape]
@@ -90,7 +92,7 @@ def _measure(rows: Sequence[Row], at: int, traits: Traits, asked: str | None) ->
 
 def _is_distribution(output: Tensor, axis: int) -> bool:
     sums = (each.sum(axis) for each in (output.float().abs(), output.float().exp()))
-    return any(bool(((each - 1).abs() < 1e-2).all()) for each in sums)
+    return any(bool(((each - 1).abs() < limits.UNIT_SUM_SLACK).all()) for each in sums)
 
 
 def _follows(output: Tensor, given: Tensor) -> bool:
@@ -98,7 +100,8 @@ def _follows(output: Tensor, given: Tensor) -> bool:
     if output.ndim != given.ndim or len(output) != len(given) or output.ndim > 4:
         return False
     resized = torch.nn.functional.interpolate(output[None].float(), given.shape[1:])
-    return bool(torch.stack([resized.flatten(), given.flatten().float()]).corrcoef()[0, 1] > 0.5)
+    both = torch.stack([resized.flatten(), given.flatten().float()])
+    return bool(both.corrcoef()[0, 1] > limits.IMAGE_CORRELATION)
 
 
 def _boxes(rows: Sequence[Row], chosen: Collection[int], traits: Traits) -> Boxes | None:
@@ -152,6 +155,7 @@ def _apart(outputs: Sequence[Tensor], are_logits: bool) -> Detections:
     scores = scores.float() if scores.ndim == 2 else scores.float()[:, None]
     if are_logits:
         # A detector whose scores are a softmax has a last class for "nothing here".
-        is_softmax = scores.shape[1] > 1 and bool((scores.amax(1) > 0).float().mean() > 0.9)
+        positive = float((scores.amax(1) > 0).float().mean())
+        is_softmax = scores.shape[1] > 1 and positive > limits.SOFTMAX_BOXES
         scores = scores.softmax(1)[:, :-1] if is_softmax else scores.sigmoid()
     return boxes, scores.amax(1), scores.argmax(1) if classes is None else classes.flatten()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs, Match
 from opcheck.locate.file.comparison import FileComparison
@@ -13,7 +14,6 @@ from opcheck.onnx_graph.arrays import is_float
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.support.progress import OnProgress
 
-_GATHERED_ROUNDING = 1e-4
 _JUMPS = op_kinds.CHOICES | {
     *("Round", "Floor", "Ceil", "Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 }
@@ -62,10 +62,14 @@ def settled(comparison: FileComparison, judged: Judged, progress: OnProgress) ->
         for name, array in zip([*read, *made], arrays, strict=True)
     }
     flipped = sorted(
-        {file.producers[name].name for name in made if errors[name] > _GATHERED_ROUNDING}
+        {
+            file.producers[name].name
+            for name in made
+            if errors[name] > limits.ROUNDING_BEFORE_A_CHOICE
+        }
     )
     flipped += (each.principal.name for each in pinned)
-    if not flipped or any(errors[name] > _GATHERED_ROUNDING for name in read):
+    if not flipped or any(errors[name] > limits.ROUNDING_BEFORE_A_CHOICE for name in read):
         return judged
     remark = f"Rounding flips a choice at {flipped[0]}. The file's is right too."
     return replace(judged, outcome=Match(remark), level="none")

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from opcheck.config.options import Options
 from opcheck.fx import tensors
-from opcheck.judge import snr
+from opcheck.judge import limits, snr
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.criteria.criterion import Traits
 from opcheck.judge.criteria.snr import Snr
 from opcheck.locate.file.lineup import LineUp
-from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.comparison import Comparison
@@ -34,7 +33,6 @@ from opcheck.support.progress import OnProgress
 Offsets = dict[str, tuple[Entry, Array]]
 """What to add to some values of the file, and to those that they are of the reference."""
 
-_SLACK_OF_A_RIGHT_FILE = 1e-3
 _TELLING = ("Softmax", "Sigmoid", "Tanh", "Normalization", "Pool", "Conv", "MatMul", "Gemm")
 _PRODUCTS = ("linear", "conv", "mm", "matmul")
 
@@ -104,7 +102,7 @@ class FileComparison(Comparison):
             trace,
             {name: (feeds[name], position) for name, position in self.pairing.inputs.items()},
             {name: trace.outputs[at] for name, at in outputs if at < len(trace.outputs)},
-            slack=EXACT if search else _SLACK_OF_A_RIGHT_FILE,
+            slack=limits.LINED_UP if search else limits.LINED_UP_IN_A_RIGHT_FILE,
             file_runs=judged.failure is None,
         )
         return lineup.run(search, self.options.timeout * TIMES_NODE_TIMEOUT, progress)

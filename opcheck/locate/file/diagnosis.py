@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs
 from opcheck.judge.snr import Ratio
@@ -28,7 +29,7 @@ Grade = Callable[[Sequence[Ratio]], float]
 Ranks = Literal["always", "for blame", "never"]
 """When the narrow layers are ranked."""
 
-_MUCH_DB, _FAR_DB = 6, 20
+_MUCH_DB = 6
 
 EVIDENCE = {
     "runtime-optimizer": "The file is right with the runtime's optimizations switched off.",
@@ -63,7 +64,9 @@ def stage_of(comparison: FileComparison, judged: Judged, plain: Callable[[], Pie
 
     def is_right(model: Model) -> bool:
         if comparison.agreement.decides:
-            return comparison.is_cured(judged, comparison.model(), model, _FAR_DB)
+            return comparison.is_cured(
+                judged, comparison.model(), model, limits.BETTER_ELSEWHERE_DB
+            )
         return comparison.judge(judged.case, model).level == "none"
 
     has_levels = comparison.runner.worker.describe().lower_optimizations

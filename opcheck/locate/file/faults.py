@@ -17,7 +17,6 @@ from opcheck.judge.excuses import Excuse
 from opcheck.judge.outcome import MATCH, Differs
 from opcheck.locate.file.allowance import Allowance, allowance_of
 from opcheck.locate.file.comparison import FileComparison
-from opcheck.locate.file.matching import EXACT
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.stretches import Stretch, inner_stretches, stretches_of
 from opcheck.locate.file.walk import Walk
@@ -33,10 +32,7 @@ from opcheck.results import rules
 from opcheck.results.base import Location
 from opcheck.results.records import Finding, Level, Mismatch, ValueInfo
 
-_SURELY_WRONG = 1e-3
-_SHARE_OF_THE_WORST = 0.1
 _MOST_COSTLY = 3
-_A_QUARTER_DB = 6
 _MOST_LINES = 6
 
 Ranked = Callable[[Collection[Stretch]], Sequence[Layer]]
@@ -161,7 +157,7 @@ class Faults:
             if self._comparison.kind and judged.ratios:
                 level = self._level_in_noise(stretch, costs.get(stretch, -np.inf))
             if level != "none" and stretch.match.error >= min(
-                _SURELY_WRONG, _SHARE_OF_THE_WORST * worst
+                limits.SURELY_WRONG, limits.SHARE_OF_THE_WORST * worst
             ):
                 yield self._of_stretch(stretch, self._difference(stretch), level=level)
 
@@ -170,7 +166,7 @@ class Faults:
         judged, allowance = self._judged, self._allowance(stretch)
         if allowance is None or is_choice(stretch) or judged.case.origin == "unusual":
             grade = min(ratio.grade for ratio in judged.ratios)
-            return judged.level if db <= grade + _A_QUARTER_DB else "none"
+            return judged.level if db <= grade + limits.A_QUARTER_DB else "none"
         # Labels that stay as they are say nothing of how near they came to changing.
         is_heard = all(is_float(output.value) for output in self._walk.trace.outputs)
         if is_heard and db > limits.HARMLESS_DB:
@@ -205,7 +201,9 @@ class Faults:
         match = stretch.match
         actual, expected = match.actual, match.entry.value
         if all(form.value.shape != actual.shape for form in match.entry.forms) and (
-            actual.size != expected.size or match.error <= _SURELY_WRONG or match.error == np.inf
+            actual.size != expected.size
+            or match.error <= limits.SURELY_WRONG
+            or match.error == np.inf
         ):
             got, want = (ValueInfo(each.dtype.name, each.shape) for each in (actual, expected))
             return Differs(rules.WRONG_SHAPE, "gives a wrong shape", f"{got} instead of {want}")
@@ -233,7 +231,7 @@ class Faults:
             return
         grade, layers = min(ratio.grade for ratio in judged.ratios), ranked(())
         for layer in layers[:_MOST_COSTLY]:
-            if layer.measured and layer.db <= min(grade, layers[0].db) + _A_QUARTER_DB:
+            if layer.measured and layer.db <= min(grade, layers[0].db) + limits.A_QUARTER_DB:
                 stretch = layer.worst
                 detail = f"with only this layer in {stretch.match.lineage.kind or 'the file'}"
                 outcome = Differs(
@@ -315,7 +313,7 @@ def _stops_short(stretch: Stretch) -> bool:
     match = stretch.match
     known = {source.root for source in match.lineage.sources}
     before = (each.root for each in match.entry.root.inputs if each.root not in known)
-    return any(each.error_of(match.actual) <= EXACT for each in before)
+    return any(each.error_of(match.actual) <= limits.LINED_UP for each in before)
 
 
 def _tensors(stretch: Stretch) -> tuple[Any, Any]:
@@ -328,7 +326,9 @@ def _tensors(stretch: Stretch) -> tuple[Any, Any]:
 
 def _mismatch(stretch: Stretch) -> Mismatch | None:
     actual, expected = _tensors(stretch)
-    relative = min(_SURELY_WRONG, stretch.match.error / 4) if expected.is_floating_point() else 0.0
+    relative = (
+        min(limits.SURELY_WRONG, stretch.match.error / 4) if expected.is_floating_point() else 0.0
+    )
     sizes, rms = magnitudes(expected, expected.dtype)
     allowed, criterion = relative * (sizes + rms), f"{relative:.2g} * (|expected| + rms)"
     found = wrong_values(0, actual, expected, distance(actual, expected), allowed, criterion)

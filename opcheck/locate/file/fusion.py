@@ -2,14 +2,12 @@
 
 import bisect
 
-from opcheck.locate.file.matching import WITHIN_SIGHT
+from opcheck.judge import limits
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry
 from opcheck.onnx_graph.file import Node
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import Optimization, RuntimeFailure
-
-_LEAST_ERROR = 3e-4
 
 
 def wrongly_optimized(walk: Walk, runner: PieceRunner, plain: PieceRunner, kind: str) -> list[Node]:
@@ -36,7 +34,7 @@ def wrongly_optimized(walk: Walk, runner: PieceRunner, plain: PieceRunner, kind:
                 return bool(results)
         return any(
             want.shape != got.shape
-            or Entry(want).error_of(got) > max(_LEAST_ERROR, WITHIN_SIGHT[kind])
+            or Entry(want).error_of(got) > max(limits.WRONG_FUSION, limits.WITHIN_SIGHT[kind])
             for want, got in zip(*results, strict=True)
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from opcheck.judge import limits
 from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.allowance import allowance_of
-from opcheck.locate.file.matching import EXACT, WITHIN_SIGHT, Lineage, Match, Matcher
+from opcheck.locate.file.matching import Lineage, Match, Matcher
 from opcheck.locate.file.moved_scales import is_undone_later
 from opcheck.locate.file.resync import Pin, Resync
 from opcheck.locate.file.stepping import Stepper
@@ -26,11 +26,6 @@ from opcheck.onnx_graph.stepping import Step, overflows
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
 
-_NO_WORSE = 1.5
-_TURNS_OF_A_RIGHT_LOOP = 2
-_SUSPICIOUS_SHARE = 0.5
-"""Of its allowance. A right stretch takes about a third."""
-
 
 class LineUp:
     def __init__(
@@ -40,7 +35,7 @@ class LineUp:
         inputs: Mapping[str, tuple[Array, int]],
         outputs: Mapping[str, Entry],
         *,
-        slack: float = EXACT,
+        slack: float = limits.LINED_UP,
         file_runs: bool = True,
     ) -> None:
         """``inputs`` are the feeds, each with its position among the reference's."""
@@ -119,7 +114,7 @@ class LineUp:
             return None if any(each.pinned for each in made) else inner.values
 
         is_right = all(n in walk.matches and not walk.matches[n].pinned for n in node.outputs)
-        most = _TURNS_OF_A_RIGHT_LOOP if is_right or not search else limits.LOOP_TURNS
+        most = limits.TURNS_OF_A_RIGHT_LOOP if is_right or not search else limits.LOOP_TURNS
         subgraphs.run_turns(self._file, node, walk.values, run, most)
         walk.inner[node] = turns
 
@@ -166,7 +161,7 @@ class LineUp:
         # An Identity may be what is left of an op, so it goes with the node after it.
         is_idle = self._file.producers[name].op_type == "Identity" and name not in self._outputs
         match = None if is_idle else self._matcher.best(real, lineage, walk.claimed)
-        if match and match.error > EXACT and self._is_early(name, match):
+        if match and match.error > limits.LINED_UP and self._is_early(name, match):
             match = None
         pin, shape = self._pins.get(name), array.shape
         if pin and not (match and match.entry.root is pin.entry.root and shape == pin.shape):
@@ -201,7 +196,11 @@ class LineUp:
             or is_undone_later(self.walk, self._stepper, self._matcher, name, match)
         ):
             return None
-        if share > _SUSPICIOUS_SHARE and match.error > limits.OUTPUT_SHARE[4] and self._searches:
+        if (
+            share > limits.SUSPICIOUS_SHARE
+            and match.error > limits.OUTPUT_SHARE[4]
+            and self._searches
+        ):
             # A finer node in front of the coarse ones may be wrong, and be drowned in their noise.
             self._earlier_fault = self._resync.behind(name)
         return replace(match, pinned=share > 1)
@@ -221,7 +220,11 @@ class LineUp:
             if node.op_type in op_kinds.ARITHMETIC:
                 has_computed = True
                 later = self._matcher.best(real, lineage, self.walk.claimed)
-                if later and later.entry.root is match.entry.root and error <= _NO_WORSE * before:
+                if (
+                    later
+                    and later.entry.root is match.entry.root
+                    and error <= limits.NO_WORSE * before
+                ):
                     return True
             elif not has_computed:
                 before = error
@@ -237,7 +240,7 @@ class LineUp:
                 walk.origins[name] = origins or frozenset([name])
                 if name in self._outputs:
                     walk.harmful[name] = walk.origins[name]
-            elif relative_error(as_float(natural), as_float(wide)) > WITHIN_SIGHT["float16"]:
+            elif relative_error(as_float(natural), as_float(wide)) > limits.WITHIN_SIGHT["float16"]:
                 walk.harmful[name] = origins
         for name in node.outputs:
             walk.origins.setdefault(name, frozenset([name]))

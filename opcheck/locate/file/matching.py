@@ -5,23 +5,13 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from opcheck.judge import limits
 from opcheck.models.trace import Entry, Trace, between, is_telling, layers_before, nearby
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.arrays import is_float
 from opcheck.runtimes.protocol import Array
 
-EXACT = 3e-5
-"""The relative error that float32 rounding may leave in a few nodes."""
-WITHIN_SIGHT = {"": EXACT, "int16": 0.02, "float16": 0.02, "bfloat16": 0.1}
-WITHIN_SIGHT |= {"int8": 0.35, "float8": 0.35, "int4": 0.5, "float4": 0.5}
-"""How far off a value of each kind may be and still be recognised. That does not make it right."""
-
-_TIED = 1e-6
-_TIED_IN_NOISE = 1.5
 _MOST_COMPARED = 4
-_FAR_OFF = 30
-"""A sample may miss the few large elements that make a relative error small."""
-_ALIKE_FROM_AFAR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -84,7 +74,7 @@ class Matcher:
         self._nearby = functools.lru_cache(maxsize=64)(nearby)
 
     def tolerance(self, lineage: Lineage) -> float:
-        return max(self._slack, WITHIN_SIGHT[lineage.kind])
+        return max(self._slack, limits.WITHIN_SIGHT[lineage.kind])
 
     def best(self, array: Array, lineage: Lineage, claimed: Collection[Entry]) -> Match | None:
         if not lineage.reach and not (is_float(array) and array.size > 1 and is_telling(array)):
@@ -93,13 +83,15 @@ class Matcher:
         only_rounds = lineage.kind and not lineage.computes and not lineage.has_layer
         if not only_rounds and min(
             estimates.values(), default=math.inf
-        ) > _FAR_OFF * self.tolerance(lineage):
+        ) > limits.SAMPLE_SLACK * self.tolerance(lineage):
             return None
         near = self._nearby(lineage.sources)
         if lineage.kind and not lineage.reach:
             # A quantized table of positions has no source to be near.
             near = {root: 1 for root in estimates if not root.reach}
-        from_afar = [root for root, estimate in estimates.items() if estimate < _ALIKE_FROM_AFAR]
+        from_afar = [
+            root for root, estimate in estimates.items() if estimate < limits.ALIKE_FROM_AFAR
+        ]
         roots = {root for root in near if root in estimates}
         roots.update(from_afar if from_afar and is_telling(array) else ())
 
@@ -107,19 +99,25 @@ class Matcher:
             taken = root in claimed and (lineage.computes or near.get(root) != 0)
             return root.reach != lineage.reach, taken, near.get(root, len(near)), root.index
 
-        likely = sorted(roots, key=lambda root: (max(EXACT, estimates[root]), closeness(root)))
-        most = 3 * max(self.tolerance(lineage), *(estimates[root] for root in likely[:1]), _TIED)
+        likely = sorted(
+            roots, key=lambda root: (max(limits.LINED_UP, estimates[root]), closeness(root))
+        )
+        most = 3 * max(
+            self.tolerance(lineage), *(estimates[root] for root in likely[:1]), limits.TIED_ERROR
+        )
         errors = {r: r.error_of(array) for r in likely[:_MOST_COMPARED] if estimates[r] <= most}
         least = min(errors.values(), default=math.inf)
-        if least <= EXACT:
+        if least <= limits.LINED_UP:
             # A batch norm with fresh statistics moves a value by less than rounding may, yet shows.
-            root = min((r for r in errors if errors[r] <= max(_TIED, 2 * least)), key=closeness)
+            root = min(
+                (r for r in errors if errors[r] <= max(limits.TIED_ERROR, 2 * least)), key=closeness
+            )
             return Match(form_of(root, array.shape, lineage), errors[root], array, lineage)
         if not is_float(array):
             return None
 
         sources = {source.root for source in lineage.sources}
-        tied = [r for r in errors if r in near and errors[r] <= _TIED_IN_NOISE * least]
+        tied = [r for r in errors if r in near and errors[r] <= limits.TIED_IN_NOISE * least]
         if len(tied) > 1:
             tied.sort(key=lambda root: (_needs_more(root, sources, claimed), errors[root]))
         if only_rounds:

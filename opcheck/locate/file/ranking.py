@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opcheck.locate.file.matching import EXACT
+from opcheck.judge import limits
 from opcheck.locate.file.stretches import Stretch
 from opcheck.models.trace import Entry
 from opcheck.onnx_graph import narrow
@@ -91,7 +91,7 @@ def layers_of(stretches: Sequence[Stretch]) -> list[Layer]:
             maker = first.get(match.entry.root, maker)
         first.setdefault(match.entry.root, maker)
         comparable = is_float(match.actual) and match.actual.size == match.entry.value.size
-        if match.error > EXACT and comparable and match.entry.root.key is not None:
+        if match.error > limits.LINED_UP and comparable and match.entry.root.key is not None:
             place = maker.module, maker.location, maker.principal.op_type
             key = place if maker.module or maker.location else maker
             layers.setdefault(key, Layer(maker)).stretches.append(stretch)
@@ -127,7 +127,7 @@ def rank(
     def measure(group: list[Layer]) -> None:
         progress("Ranking the layers", number := next(numbers), min(most_runs, len(ordered)))
         db = cost(group)
-        powers = np.clip([layer.worst.match.error for layer in group], EXACT, 1e3) ** 2
+        powers = np.clip([layer.worst.match.error for layer in group], limits.LINED_UP, 1e3) ** 2
         for layer, share in zip(group, powers / powers.sum(), strict=True):
             layer.db, layer.measured = db - 10 * float(np.log10(share)), len(group) == 1
         if len(group) > 1:

@@ -9,7 +9,8 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from opcheck.locate.file.matching import EXACT, Lineage, Match, Matcher, form_of
+from opcheck.judge import limits
+from opcheck.locate.file.matching import Lineage, Match, Matcher, form_of
 from opcheck.locate.file.stepping import Stepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, is_telling, layers_before, nearby
@@ -24,8 +25,6 @@ _SHARE_OF_A_MOVE = 0.25
 _MOST_SUSPECTS = 48
 _MOST_CONSIDERED = 64
 _MOST_LAYERS_FUSED = 3
-_NEAR = 0.3
-_TIMES_BETTER = 2
 _MOST_BY_LIKENESS, _MOST_BY_DISTANCE = 2, 3
 
 
@@ -111,7 +110,11 @@ class Resync:
         """
         walk, root = self._walk, pin.entry.root
         match = walk.matches.get(pin.name)
-        if match is None or match.entry.root is root or root.error_of(match.actual) < _NEAR:
+        if (
+            match is None
+            or match.entry.root is root
+            or root.error_of(match.actual) < limits.NEAR_AFTER_A_FAULT
+        ):
             return False
         later = (
             name
@@ -119,7 +122,7 @@ class Resync:
             for name in node.outputs
         )
         values = (self._stepper.real(n, walk.values[n]) for n in later if n in walk.values)
-        return any(root.error_of(value) < _NEAR for value in values)
+        return any(root.error_of(value) < limits.NEAR_AFTER_A_FAULT for value in values)
 
     def _guesses(self, name: str) -> Iterator[Pin]:
         walk = self._walk
@@ -172,7 +175,9 @@ class Resync:
         right = stepper.stored_like(pin.name, root.value.reshape(pin.shape), walk.values[pin.name])
         values = ChainMap({pin.name: right}, walk.values)
         lineages = {pin.name: Lineage.starting_at(pin.entry, walk.lineages[pin.name].reach, right)}
-        is_near = root.error_of(stepper.real(pin.name, walk.values[pin.name])) < _NEAR
+        is_near = (
+            root.error_of(stepper.real(pin.name, walk.values[pin.name])) < limits.NEAR_AFTER_A_FAULT
+        )
         moves_agree = False
         for node in self._following(pin.name, last):
             needs = stepper.needs(node)
@@ -189,7 +194,7 @@ class Resync:
                     continue
                 if match.entry.root is root:
                     passes_on = node.op_type not in op_kinds.MOVES | op_kinds.ROUNDINGS
-                    if (passes_on or node.op_type == "Identity") and match.error <= EXACT:
+                    if (passes_on or node.op_type == "Identity") and match.error <= limits.LINED_UP:
                         pin = self._moved(pin, name, match, array.shape)
                 elif lineage.computes:
                     return pin
@@ -209,7 +214,7 @@ class Resync:
         if name not in walk.values:
             return True
         before = match.entry.error_of(self._stepper.real(name, walk.values[name]))
-        return before > _TIMES_BETTER * match.error
+        return before > limits.TIMES_BETTER * match.error
 
     def _following(self, name: str, last: int) -> Iterator[Node]:
         """In order, the nearest nodes that depend on the value and that the walk has passed."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opcheck.judge import limits
 from opcheck.locate.file.faults import Fault, is_choice, is_random
 from opcheck.locate.file.stretches import Stretch, inner_stretches
 from opcheck.locate.file.walk import Walk
@@ -15,7 +16,6 @@ from opcheck.results.base import Location
 from opcheck.results.records import GraphNode, Result, ValueInfo
 
 _LONGEST_ARGUMENTS = 200
-_CLOSE = 1e-3
 
 
 def node_results(
@@ -120,10 +120,14 @@ def _quiet(stretch: Stretch, **fields: Any) -> Result:
     match = stretch.match
     if match.pinned and is_random(stretch):
         return messages.bypassed(rules.RANDOM, "node", **fields)
-    if match.pinned and match.error > _CLOSE and (is_choice(stretch) or not match.lineage.kind):
+    if (
+        match.pinned
+        and match.error > limits.CLOSE_STRETCH
+        and (is_choice(stretch) or not match.lineage.kind)
+    ):
         rule = rules.ILL_CONDITIONED if is_choice(stretch) else rules.NOT_LINED_UP
         return messages.bypassed(rule, "node", **fields)
-    rounds = match.lineage.kind and match.error > _CLOSE
+    rounds = match.lineage.kind and match.error > limits.CLOSE_STRETCH
     detail = f"In {match.lineage.kind}, it is {match.error:.1%} off." if rounds else ""
     return messages.passed(rules.NODE_PASS, "node", detail, compared_on=("example",), **fields)
 

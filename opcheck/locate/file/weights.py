@@ -15,7 +15,6 @@ from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.runtimes.protocol import Array
 
-_LEAST_ERROR = 1e-4
 _BATCH_NORM_EPSILONS = (1e-5, 1e-3)
 
 
@@ -81,7 +80,7 @@ def _is_stored_as(ours: Array, theirs: Array) -> bool:
 
 
 def _storage_error(ours: Array) -> float:
-    return max(_LEAST_ERROR, limits.STRETCH_EPS * float(ml_dtypes.finfo(ours.dtype).eps))
+    return max(limits.OTHER_WEIGHTS, limits.STRETCH_EPS * float(ml_dtypes.finfo(ours.dtype).eps))
 
 
 def _is_scale(stretch: Stretch, name: str) -> bool:
