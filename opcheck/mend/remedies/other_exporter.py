@@ -13,7 +13,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from opcheck.exporter.declared_dims import as_traced_export
 from opcheck.exporter.private import pytree
-from opcheck.exporter.steps import Exporter
+from opcheck.exporter.steps import Exporter, split_arguments
 from opcheck.fx import source
 from opcheck.isolation.forking import isolated
 from opcheck.locate.blockers import Kind
@@ -44,7 +44,9 @@ def dynamo(failure: Failure, trial: Trial) -> Iterator[Build]:
     if axes := settings.get("dynamic_axes"):
         # With dynamo=True they are taken by position, and there must be one for each input.
         names = iter(settings.get("input_names") or ())
-        leaves = enumerate(pytree.tree_leaves(subject.arguments))
+        leaves = enumerate(
+            pytree.tree_leaves(split_arguments(subject.args, settings.get("kwargs")))
+        )
         own = [(leaf is not None and next(names, "")) or f"input_{at}" for at, leaf in leaves]
         settings["dynamic_axes"] = {name: axes.get(name) for name in own}
     yield trial.build.changed(

@@ -32,7 +32,7 @@ def changes_of(
         old, new = _lines(source.original), _lines(source.text)
         yield Change(
             op=WHOLE_MODEL,
-            done=f"Rewritten in {source.done[0][1].function}: {done}{assumed}",
+            done=f"Rewritten in {source.name}: {done}{assumed}",
             location=source.done[0][1],
             snippet="".join(list(difflib.unified_diff(old, new, n=1))[2:]).rstrip(),
             edits=tuple(_edits(source, old, new)),

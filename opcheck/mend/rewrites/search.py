@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import linecache
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from opcheck.mend.rewrites.sites import Site, Stop, stops_of
 from opcheck.mend.rewrites.sources import Source, outermost, source_of, swapped_in
 from opcheck.mend.rewrites.text import RUNTIME, Text, end_of, start_of
 from opcheck.results.base import Location
+from opcheck.support import debug
 
 _MOST_EDITS = 80
 _NEEDS_VALUE = re.compile(r"data-dependent|DataDependent|SymFloat\.__format__")
@@ -61,6 +63,7 @@ def rewritten(
                 return now
             # Freeing that size led to code that cannot be captured. Others may still be freed.
             given_up.add(last_guard)
+            debug.note_error("while keeping a size dynamic", now.error)
             sources = captured.sources
     return captured or now
 
@@ -72,29 +75,35 @@ def _line_of(stop: Stop) -> tuple[str, int]:
 
 def _edited(stop: Stop, sources: Sources) -> Source | None:
     """A lambda or a comprehension has no statements, so its caller's line is tried too."""
-    for site in stop.sites:
+    inline = sum(1 for _ in itertools.takewhile(lambda site: site.is_inline, stop.sites))
+    nearest = stop.sites if isinstance(stop.error, Unmergeable) else stop.sites[: inline + 1]
+    tries = [(site, _edits) for site in nearest]
+    tries += [(site, _last_resorts) for site in stop.sites if stop.error]
+    for site, edits in tries:
         key = site.code.co_filename, outermost(site.code.co_qualname)
-        if source := sources.get(key) or source_of(site.code):
-            text = Text(source.text)
-            node = text.node_at(site.start, site.end)
-            is_in_function = any(isinstance(n, ast.FunctionDef) for n in text.ancestors(node)[1:])
-            if is_in_function and (
-                done := next(filter(None, _edits(text, node, site, stop)), None)
-            ):
-                line = source.original_lines()[site.start[0]]
-                code = linecache.getline(source.path, line).strip()
-                place = Location(source.path, line, source.name.rpartition(".")[2], code)
-                return dataclasses.replace(
-                    source, text=text.edited(), done=(*source.done, (done, place))
-                )
-        if not (site.code.co_name.startswith("<") or isinstance(stop.error, Unmergeable)):
-            break
+        is_worth_it = edits is _edits or key in sources
+        if not is_worth_it or not (source := sources.get(key) or source_of(site.code)):
+            continue
+        text = Text(source.text)
+        node = text.node_at(site.start, site.end)
+        is_in_function = any(isinstance(n, ast.FunctionDef) for n in text.ancestors(node)[1:])
+        if is_in_function and (done := next(filter(None, edits(text, node, site, stop)), None)):
+            line = source.original_lines()[site.start[0]]
+            code = linecache.getline(source.path, line).strip()
+            place = Location(source.path, line, source.name.rpartition(".")[2], code)
+            return dataclasses.replace(
+                source, text=text.edited(), done=(*source.done, (done, place))
+            )
     return None
+
+
+def _last_resorts(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None]:
+    yield statements.keep_until(text, node)
 
 
 def _edits(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None]:
     """Each gives what it has done, or None if it has left the text alone."""
-    error, is_inline = stop.error, site.code.co_name.startswith("<")
+    error, is_inline = stop.error, site.is_inline
     said = f"{type(error).__name__} {error}" if error else ""
     if isinstance(error, Unmergeable | TooManyWays):
         widen = statements.keep_more if isinstance(error, Unmergeable) else statements.keep_branches
@@ -121,7 +130,8 @@ def _edits(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None
         is_one = not isinstance(node.slice, ast.Slice | ast.Tuple)
         if is_one and _NEEDS_INDEX.search(said):
             yield expressions.through(text, node, "pick", node.value, node.slice)
-    if not is_inline and (stop.is_test or _NEEDS_VALUE.search(said)):
+    needs_value = _NEEDS_VALUE.search(said) and not _NEEDS_INDEX.search(said)
+    if not is_inline and (stop.is_test or needs_value):
         yield statements.keep_branches(text, node)
     if error:
         yield expressions.tensors_for_floats(text, text.function_of(node))

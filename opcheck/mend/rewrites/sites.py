@@ -30,6 +30,11 @@ class Site:
     start: Position
     end: Position
 
+    @property
+    def is_inline(self) -> bool:
+        """In a lambda or a comprehension."""
+        return self.code.co_name.startswith("<")
+
 
 @dataclass(frozen=True)
 class Stop:

@@ -31,8 +31,7 @@ def keep_branches(text: Text, node: ast.AST) -> str | None:
 def keep_more(text: Text, node: ast.AST) -> str | None:
     """For ways that cannot be joined where they end: the code after them is traced in each."""
     statement = text.statement_of(node)
-    is_call = isinstance(node, ast.Call) and _BRANCHES.fullmatch(ast.unparse(node.func))
-    if not is_call:
+    if not _is_branches(node):
         return None if RUNTIME in ast.unparse(node) else keep_branches(text, node)
     block, function = text.block_of(statement), text.function_of(statement)
     own = text.ancestors(statement)
@@ -44,6 +43,17 @@ def keep_more(text: Text, node: ast.AST) -> str | None:
                 is_covered = block is function.body and _GENERATED.fullmatch(function.name)
                 return None if is_covered else _wrap(text, [*first, outer, *rest])
     return None
+
+
+def keep_until(text: Text, node: ast.AST) -> str | None:
+    """For code that cannot take what the last branch before it has joined."""
+    calls = (each for each in own_nodes(text.function_of(node).body) if isinstance(each, ast.Call))
+    before = [each for each in calls if _is_branches(each) and start_of(each) <= start_of(node)]
+    return next(filter(None, (keep_more(text, each) for each in reversed(before))), None)
+
+
+def _is_branches(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and bool(_BRANCHES.fullmatch(ast.unparse(node.func)))
 
 
 def keep_loop(text: Text, loop: ast.For | ast.While) -> str | None:

@@ -407,3 +407,138 @@ def packed_lstm(self, x, counts):
 def packed_gru(self, x, counts):
     packed = nn.utils.rnn.pack_padded_sequence(x, counts.tolist(), True, enforce_sorted=False)
     return self.rnn(packed)[1][-1]
+
+
+# More of each
+
+
+@case(lengths, TIME, table=lambda: nn.Parameter(torch.randn(1, 6, 4)))
+def resizes_positions(self, x):
+    if x.shape[1] == self.table.shape[1]:
+        return x + self.table
+    table = F.interpolate(self.table.transpose(1, 2), size=x.shape[1], mode="linear")
+    return x + table.transpose(1, 2)
+
+
+@case(lengths, TIME, a=linear)
+def one_step_or_many(self, x):
+    batch, steps, _ = x.shape
+    if steps == 1:
+        x = x.view(batch, 4)
+        y = self.a(x)[:, None]
+    else:
+        y = self.a(x).cumsum(1)
+    return y.tanh()
+
+
+@case(lengths, TIME, conv=lambda: nn.Conv1d(4, 4, 8))
+def only_for_long_inputs(self, x):
+    x = x.transpose(1, 2)
+    if x.shape[2] >= 8:
+        x = self.conv(x)
+    return x.mean(2)
+
+
+def with_past():
+    sizes = (3, 5), (6, 0), (1, 2)
+    return [(torch.randn(2, 1, new, 4), torch.randn(2, 1, past, 4)) for new, past in sizes]
+
+
+@case(with_past, {2: "new"}, {2: torch.export.Dim("past", min=0, max=99)})
+def causal_without_past(self, x, past):
+    is_first = past.shape[2] == 0
+    keys = torch.cat([past, x], 2)
+    return F.scaled_dot_product_attention(x, keys, keys, is_causal=is_first)
+
+
+@case(scaled)
+def chooses_a_kernel(self, x):
+    size = 3 if x.std() > 2 else 1
+    return F.avg_pool1d(x[None], size, 1, size // 2)
+
+
+@case(lambda: [torch.randn(n, 3) for n in (6, 2, 12)], {0: "time"})
+def collapses_repeats(self, x):
+    letters, previous = [], None
+    for letter in x.argmax(-1).tolist():
+        if letter != previous and letter != 0:
+            letters.append(letter)
+        previous = letter
+    return torch.tensor(letters, dtype=torch.int64)
+
+
+@case(scaled, cell=lambda: nn.LSTMCell(4, 4), stop=lambda: nn.Linear(4, 1))
+def speaks_until_it_stops(self, x):
+    frame, state, frames = x[:1], None, []
+    while True:
+        state = self.cell(frame, state)
+        frame = state[0] * 5
+        frames += [frame.squeeze(0)]
+        if torch.sigmoid(self.stop(frame)) > 0.6 or len(frames) == 8:
+            break
+    return torch.stack(frames).transpose(0, 1)
+
+
+@case(scaled, a=linear, halt=lambda: nn.Linear(4, 1))
+def ponders(self, x):
+    total, out = torch.zeros(3, 1), torch.zeros_like(x)
+    step = 0
+    while (total < 0.99).any() and step < 10:
+        x = self.a(x).tanh()
+        share = torch.minimum(self.halt(x).sigmoid(), 1 - total)
+        total += share
+        out += share * x
+        step += 1
+    return out, torch.tensor(step)
+
+
+@case(
+    lambda: [(torch.randn(n, 5, 4), torch.randint(1, 6, (n,))) for n in (3, 1, 6)],
+    {0: "n"},
+    {0: "n"},
+)
+def means_by_length(self, x, counts):
+    return torch.stack([x[i, : counts[i]].mean(0) for i in range(len(x))])
+
+
+@case(lambda: [torch.randn(n, 4, 6) for n in (3, 1, 5)], {0: "n"})
+def each_image_alone(self, x):
+    results = []
+    for image in x:
+        if image.mean() < 0:
+            results.append(torch.zeros(6))
+            continue
+        results.append(image[image[:, 0] > -9].amax(0))
+    return torch.stack(results)
+
+
+def decoder():
+    return nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 8, batch_first=True), 1)
+
+
+def masked():
+    masks = torch.ones(3, 3).triu(1).bool(), torch.zeros(3, 3).bool()
+    return [(torch.randn(2, 3, 4), mask) for mask in masks]
+
+
+@case(masked, decoder=decoder)
+def mask_inspected_by_torch(self, x, mask):
+    return self.decoder(x, x, tgt_mask=mask)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            is_large = x.abs().max() > 5
+        out: torch.Tensor = x
+        if is_large: out = super().forward(x).clamp(-1, 1)  # fmt: skip  # noqa: E701
+        return {"out": out, "twice": 2 * out}
+
+
+@case(scaled, layers=lambda: nn.ModuleList(Clamped(4, 4) for _ in range(2)))
+def odd_python(self, x):
+    for layer in self.layers:
+        x = layer(x)["twice"]
+    if torch.equal(x, x.abs()):
+        x = -x
+    return x

@@ -21,6 +21,7 @@ from torch.fx import Node
 from . import graph
 from .forms import form_of
 from .graph import Moment, Piece, Unmergeable
+from .resized import Resized
 from .sequences import as_tensor
 from .state import Slot, State
 
@@ -44,10 +45,16 @@ class _Way:
     passive: set[CodeType]
     """Those that could not join their own ways, and leave that to this one."""
     spare: int
+    resized: Resized
+    resizes: bool
     conditions: list[Node] = field(default_factory=list)
     moments: list[Moment] = field(default_factory=list)
     stretches: list[list[Node]] = field(default_factory=list)
     """The nodes before each test, and after the last."""
+    inner: set[CodeType] = field(default_factory=set)
+    """The functions inside this one that have joined their own ways."""
+    is_of_other_sizes: bool = False
+    """Whether the example's sizes take another way."""
     known: dict[Any, bool] = field(default_factory=dict)
     result: Any = None
     changes: dict[Slot, Any] = field(default_factory=dict)
@@ -63,6 +70,13 @@ class _Way:
                 raise TooManyWays(f"more than {MOST_WAYS} ways lead through this code")
             self.known[key] = self.answers[len(self.conditions) - 1]
         return self.known[key]
+
+    def ask_size(self, number: Any) -> bool:
+        answer = self.ask(test := graph.expression(number), lambda: truth(number))
+        if (usual := graph.on_the_example(number)) is not None:
+            self.is_of_other_sizes |= bool(usual) != answer
+            self.resized.learn(test, answer, self.resizes and bool(usual) != answer)
+        return answer
 
     def end_stretch(self) -> None:
         self.stretches.append(self.moments[-1].nodes_since())
@@ -83,6 +97,8 @@ def _call(function: Callable[[], Any]) -> Any:
     if _running and function.__code__ in _running[-1].passive:
         _running[-1].askers.add(function.__code__)
         return function()
+    if _running:
+        _running[-1].inner.add(function.__code__)
     return every_way(function, [function])
 
 
@@ -91,18 +107,25 @@ def every_way(run: Callable[[], Any], functions: Sequence[Any], flags: bool = Fa
     state, start = State(functions), Moment()
     askers = {function.__code__ for function in functions}
     passive: set[CodeType] = set()
+    first, resizes = None, False
     while True:
+        tried: list[_Way] = []
         try:
-            return _joined(_explore(run, askers, passive, state, start), state, flags)
+            ways = _explore(run, askers, passive, state, start, tried, resizes)
+            return _joined(ways, state, flags)
         except Exception as error:
             state.undo()
             start.rewind()
-            inner = vars(error).get("passive", set())
-            if isinstance(error, Unmergeable):
-                vars(error)["passive"] = askers | passive
-            if inner <= passive:
-                raise
-            passive |= inner
+            is_apart = isinstance(error, Unmergeable)
+            inner = vars(error).get("passive", set()) if is_apart else tried[-1].inner
+            vars(error)["passive"] = askers | passive
+            if not (is_apart or resizes) and tried[-1].is_of_other_sizes:
+                resizes = True
+            elif inner <= passive:
+                raise error if first is None or is_apart else first from None
+            else:
+                passive |= inner
+            first = first or (None if is_apart else error)
 
 
 def truth(value: Any) -> Tensor:
@@ -128,6 +151,8 @@ def _explore(
     passive: set[CodeType],
     state: State,
     start: Moment,
+    tried: list[_Way],
+    resizes: bool,
 ) -> list[_Way]:
     ways: list[_Way] = []
     waiting: list[list[bool]] = [[]]
@@ -136,9 +161,10 @@ def _explore(
         given = waiting.pop()
         spare = MOST_WAYS - 1 - len(ways) - len(waiting)
         start.resume()
-        way = _Way(list(given), set(askers), passive, spare, moments=[Moment()])
+        way = _Way(list(given), set(askers), passive, spare, Resized(), resizes, moments=[Moment()])
+        tried.append(way)
         try:
-            with _asking(way):
+            with _asking(way), way.resized:
                 way.result = run()
             way.end_stretch()
             ways.append(way)
@@ -256,8 +282,8 @@ def _tensor_test(plain: Any, name: str) -> Any:
 
 def _number_test(plain: Any, name: str) -> Any:
     def test(number: Any) -> Any:
-        if (key := graph.expression(number)).free_symbols and _is_asker(sys._getframe(1)):
-            return _running[-1].ask(key, lambda: truth(number))
+        if graph.expression(number).free_symbols and _is_asker(sys._getframe(1)):
+            return _running[-1].ask_size(number)
         return plain(number)
 
     return test
@@ -280,6 +306,17 @@ def _comparison(plain: Any, name: str) -> Any:
 
 def _is_settled(result: Any) -> bool:
     return not getattr(graph.expression(result), "free_symbols", None)
+
+
+def _requirement(plain: Any, name: str) -> Any:
+    """torch would take it for true of all sizes, and then find that the example is not."""
+
+    def require(shapes: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(way.is_of_other_sizes for way in _running) and graph.fails_on_the_example(condition):
+            raise RuntimeError(f"an op needs {condition}, which the example's sizes do not give")
+        return plain(shapes, condition, *args, **kwargs)
+
+    return require
 
 
 def _assignment(plain: Any, name: str) -> Any:
@@ -308,6 +345,7 @@ def _formatting(plain: Any, name: str) -> Any:
 _REPLACED = (
     (Tensor, "__bool__", _tensor_test),
     (Tensor, "__setitem__", _assignment),
+    (graph.ShapeEnv, "guard_or_defer_runtime_assert", _requirement),
     *((kind, "__bool__", _number_test) for kind in graph.SYMBOLIC),
     *((torch.SymInt, f"__{test.__name__}__", _comparison) for test in _COMPARISONS),
     *((kind, "__format__", _formatting) for kind in (Tensor, *graph.SYMBOLIC)),

@@ -11,16 +11,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from . import onnx_exporter
 
-__all__ = ["FakeTensor", "pytree"]
+__all__ = ["ShapeEnv", "pytree"]
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -63,6 +65,17 @@ def value_of(node: Node) -> Any:
 
 def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, SYMBOLIC) else size
+
+
+def on_the_example(number: Any) -> Any:
+    """None if it depends on the data."""
+    return number.node.hint
+
+
+def fails_on_the_example(condition: Any) -> bool:
+    shapes = vars(_fake_mode().shape_env)
+    sizes = shapes.get("backed_var_to_val", shapes.get("var_to_val"))
+    return sympy.sympify(condition).xreplace(sizes) is sympy.false
 
 
 def is_known(size: Any) -> bool:
@@ -122,6 +135,7 @@ class Moment:
     def __init__(self) -> None:
         self._last = next(iter(reversed(tracer().graph.nodes)))
         self._trackers = _copied(vars(tracer()))
+        self._modules = tracer().module_stack.copy()
 
     def resume(self) -> None:
         vars(tracer()).update(_copied(self._trackers))
@@ -144,6 +158,7 @@ class Moment:
 
     def rewind(self) -> None:
         erase(self.nodes_since())
+        tracer().module_stack = self._modules.copy()  # An error leaves its modules on it.
         self.resume()
 
 
@@ -236,7 +251,7 @@ def _traced(tensor: Tensor) -> Node:
 
 
 def _copied(fields: dict[str, Any]) -> dict[str, Any]:
-    names = ("tensor_tracker", "sympy_expr_tracker", "module_stack")
+    names = ("tensor_tracker", "sympy_expr_tracker")
     numbers = copy.copy(fields["symnode_tracker"])
     numbers.sym_node_dict = dict(numbers.sym_node_dict)
     return {"symnode_tracker": numbers, **{name: fields[name].copy() for name in names}}
@@ -406,7 +421,7 @@ def _either(one: Node, other: Node) -> Tensor:
     value: Tensor = one.meta["val"]
     if not _is_simple(shape := common_shape([value.shape, other.meta["val"].shape])):
         shape = [_fake_mode().shape_env.create_unbacked_symint()]
-        symbolic_shapes._constrain_range_for_size(shape[0])
+        symbolic_shapes.constrain_range(shape[0], min=0)
     with untraced():
         return value.new_empty(shape)
 
