@@ -17,8 +17,6 @@ from opcheck.mend.formulations import (  # noqa: F401
     embedding,
     layout,
     linear_algebra,
-    losses,
-    normalization,
     ordering,
     pooling,
     products,

@@ -8,7 +8,6 @@ from torch import Tensor
 from opcheck.mend.formulations.basics import (
     Operand,
     cast,
-    floating,
     is_infinite,
     is_negative,
     like,
@@ -68,12 +67,3 @@ def already_whole(x: Tensor) -> Tensor:
 def rsub(first: Tensor, second: Operand, alpha: Operand) -> Tensor:
     a, b, dtype = operands(first, second)
     return cast(b - a * like(alpha, a), dtype)
-
-
-@formulates("isclose with infinities and NaN", "isclose")
-def isclose(first: Tensor, second: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
-    a, b = (widened(cast(each, floating(each.dtype))) for each in (first, second))
-    gap = (a - b).abs()
-    within = (gap < math.inf) & (gap - (b * like(rtol, b)).abs() <= like(atol, b))
-    close = (first == second) | within
-    return close | (a.isnan() & b.isnan()) if equal_nan else close

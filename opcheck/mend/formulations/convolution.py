@@ -94,11 +94,3 @@ def transposed(
     dilation: Sizes,
 ) -> Tensor:
     return convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
-
-
-@formulates("a gather of patches", "im2col")
-def im2col(source: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
-    x = source if source.dim() == 4 else source.unsqueeze(0)
-    patches = _patches(widened(x), kernel, stride, padding, dilation, None)
-    sizes = math.prod(patches.shape[1:4]), math.prod(patches.shape[4:])
-    return cast(patches.reshape(*source.shape[:-3], *sizes), source.dtype)

@@ -1,7 +1,6 @@
 """Tensors made from Python numbers, which the exporter rounds to float32."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,21 +36,6 @@ def scalar(value: Operand, dtype: DType, _layout: Any, device: Any, _pinned: Any
     return constant(value, torch.float64, device)
 
 
-@formulates("a number with all its digits", "full")
-def full(size: Sequence[Size], value: Operand, dtype: DType, *placement: Any) -> Tensor:
-    return constant(value, dtype or _default_dtype(value), placement[1]).expand(size).clone()
-
-
-@formulates("a number with all its digits", "full_like")
-def full_like(x: Tensor, value: Operand, dtype: DType, *placement: Any) -> Tensor:
-    return full(x.shape, value, dtype or x.dtype, None, placement[1] or x.device)
-
-
-@formulates("a number with all its digits", "new_full")
-def new_full(x: Tensor, size: Sequence[Size], value: Operand, dtype: DType, *rest: Any) -> Tensor:
-    return full(size, value, dtype or x.dtype, None, rest[1] or x.device)
-
-
 @formulates("a range with PyTorch's length", "arange.start_step")
 def arange(start: Operand, end: Operand, step: Operand, dtype: DType, *placement: Any) -> Tensor:
     dtype, device = dtype or _default_dtype(start, end, step), placement[1]
@@ -82,16 +66,3 @@ def linspace(start: Operand, end: Operand, count: Size, dtype: DType, *placement
         early, first + step * steps, last - step * (like(count - 1, steps) - steps)
     )
     return cast(result, dtype or torch.get_default_dtype())
-
-
-@formulates("the window from its definition", "hamming_window", terms=(0.54, -0.46))
-@formulates("the window from its definition", "hann_window", terms=(0.5, -0.5))
-@formulates("the window from its definition", "blackman_window", terms=(0.42, -0.5, 0.08))
-def cosine_window(length: Size, dtype: DType, *placement: Any, terms: Sequence[float]) -> Tensor:
-    steps = _steps(length, placement[1])
-    angles = steps * like(2 * math.pi, steps) / like(length, steps)
-    window = torch.zeros_like(steps)
-    for multiple, term in enumerate(terms):
-        window = window + (angles * multiple).cos() * like(term, steps)
-    window = torch.where(like(length, steps) == 1, like(1, steps), window)
-    return cast(window, dtype or torch.get_default_dtype())

@@ -108,12 +108,6 @@ def tan(x: Tensor) -> Tensor:
     return x.sin() / x.cos()
 
 
-@in_float64("sinc with its limit at zero", "sinc", "special_sinc")
-def sinc(x: Tensor) -> Tensor:
-    angle = x * like(math.pi, x)
-    return select(x == 0, 1, angle.sin() / angle)
-
-
 @in_float64("atan2 by octant, with zeros and infinities", "atan2", "arctan2", tensors=2)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     rise, run = y.abs(), x.abs()
@@ -157,19 +151,6 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a > b, a, b) + log1p((-gap).exp())
 
 
-@in_float64("logaddexp2 without overflow", "logaddexp2", tensors=2)
-def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
-    unit = like(math.log(2), a)
-    return logaddexp(a * unit, b * unit) / unit
-
-
-@in_float64(
-    "xlogy with its zeros", "xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other", tensors=2
-)
-def xlogy(x: Tensor, y: Tensor) -> Tensor:
-    return select((x == 0) & ~y.isnan(), 0, x * y.log())
-
-
 @formulates("ldexp in steps that do not overflow", "ldexp.Tensor")
 def ldexp(source: Tensor, power: Tensor) -> Tensor:
     dtype = floating(common_dtype(source, power))
@@ -191,8 +172,3 @@ def frexp(source: Tensor) -> tuple[Tensor, Tensor]:
     guess = (select(~is_ordinary, 1, x.abs()).log() / like(math.log(2), x)).round().long()
     exponent = select(~is_ordinary, 0, guess + (ldexp(x, -guess).abs() >= 1).long())
     return cast(ldexp(x, -exponent), source.dtype), exponent.int()
-
-
-@in_float64("copysign by comparison", "copysign.Tensor", "copysign.Scalar", tensors=2)
-def copysign(x: Tensor, source: Tensor) -> Tensor:
-    return torch.where(is_negative(source), -x.abs(), x.abs())

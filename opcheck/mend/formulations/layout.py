@@ -1,6 +1,5 @@
 """Ops that only move values, as gathers and reshapes that need no fixed size."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -46,16 +45,6 @@ def pad_by_mode(x: Tensor, widths: Sequence[Size], *, mode: str) -> Tensor:
     return pad(x, widths, mode)
 
 
-@formulates("rolling as a gather", "roll")
-def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
-    if not dims:
-        return roll(flat(x), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        sources = indices(x.shape[dim], x) - shift
-        x = x.index_select(dim, sources % like(x.shape[dim], sources).clamp(min=1))
-    return x
-
-
 @formulates("a reshape that drops only axes of size 1", "squeeze.dim", "squeeze.dims")
 def squeeze(x: Tensor, dims: int | Sequence[int]) -> Tensor:
     named = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims)}
@@ -66,37 +55,6 @@ def squeeze(x: Tensor, dims: int | Sequence[int]) -> Tensor:
 @formulates("a plain copy", "prims::view_of")
 def view_of(x: Tensor) -> Tensor:
     return x.clone()
-
-
-@formulates("a copy that broadcasts its source", "copy")
-def copy(x: Tensor, source: Tensor, _non_blocking: bool) -> Tensor:
-    return cast(source, x.dtype).expand(x.shape).clone()
-
-
-@formulates("a reshape and a transpose", "pixel_unshuffle")
-def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
-    *batch, channels, height, width = x.shape
-    blocks = x.reshape(
-        math.prod(batch) * channels, height // factor, factor, width // factor, factor
-    )
-    sizes = channels * factor**2, height // factor, width // factor
-    return blocks.permute(0, 2, 4, 1, 3).reshape(*batch, *sizes)
-
-
-@formulates("a reshape and a transpose", "pixel_shuffle")
-def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    *batch, channels, height, width = x.shape
-    channels //= factor**2
-    blocks = x.reshape(math.prod(batch) * channels, factor, factor, height, width)
-    return blocks.permute(0, 3, 1, 4, 2).reshape(*batch, channels, height * factor, width * factor)
-
-
-@formulates("sliding windows as a gather", "unfold", "unfold_copy")
-def unfold(x: Tensor, dim: int, width: int, step: int) -> Tensor:
-    require(x.dim() > 0, "an axis")
-    dim %= x.dim()
-    starts = indices((x.shape[dim] - width + step) // step, x).unsqueeze(1) * step
-    return take(x, dim, starts + indices(width, x)).movedim(dim + 1, -1)
 
 
 def _in_storage_order(x: Tensor) -> Tensor:

@@ -59,16 +59,6 @@ def sort_stable(x: Tensor, _stable: bool | None, dim: int, descending: bool) -> 
     return sort(x, dim, descending)
 
 
-@formulates("a sort by value and then by position", "argsort")
-def argsort(x: Tensor, dim: int, descending: bool) -> Tensor:
-    return sort(x, dim, descending)[1]
-
-
-@formulates("a sort by value and then by position", "argsort.stable")
-def argsort_stable(x: Tensor, _stable: bool, dim: int, descending: bool) -> Tensor:
-    return sort(x, dim, descending)[1]
-
-
 @formulates("the start of a sort, with NaN as the largest", "topk")
 def topk(x: Tensor, k: Size, dim: int, largest: bool, _sorted: bool) -> Pair:
     rows = axis_last(widened(x), dim)

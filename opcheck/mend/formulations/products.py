@@ -1,10 +1,9 @@
-"""Matrix products that ONNX's Gemm does not cover: of integers, and by group."""
+"""The matrix products of a mixture of experts."""
 
 import torch
 from torch import Tensor
 
 from opcheck.mend.formulations.basics import (
-    Operand,
     cast,
     fixed,
     indices,
@@ -15,14 +14,6 @@ from opcheck.mend.formulations.basics import (
 )
 from opcheck.mend.formulations.registry import formulates
 from opcheck.mend.formulations.searching import true_positions
-
-
-@formulates("a plain product and a sum", "addmm", "addmv", "baddbmm")
-def product_and_sum(x: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) -> Tensor:
-    product = widened(a) @ widened(b)
-    product = product * like(alpha, product)
-    # With a beta of 0, PyTorch does not read x, whose NaN therefore stays out.
-    return cast(product if beta == 0 else product + widened(x) * like(beta, product), x.dtype)
 
 
 @formulates(

@@ -11,7 +11,6 @@ from opcheck.mend.formulations.basics import (
     cast,
     first_true,
     is_infinite,
-    like,
     padded,
     select,
     total,
@@ -68,11 +67,6 @@ def extreme(x: Tensor, dim: Dims = None, keepdim: bool = False, *, largest: bool
     return extreme_and_position(x, dim, keepdim, largest=largest)[0]
 
 
-@formulates("a minimum and a maximum that keep NaN", "aminmax")
-def aminmax(x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return extreme(x, dim, keepdim, largest=False), extreme(x, dim, keepdim, largest=True)
-
-
 @formulates("any as a count", "any", "any.dim", "any.dims", every=False)
 @formulates("all as a count", "all", "all.dim", "all.dims", every=True)
 def truth(x: Tensor, dim: Dims = None, keepdim: bool = False, *, every: bool) -> Tensor:
@@ -81,21 +75,6 @@ def truth(x: Tensor, dim: Dims = None, keepdim: bool = False, *, every: bool) ->
     true = widened(x) != 0
     result = total(~true, dims, keepdim) == 0 if every else total(true, dims, keepdim) > 0
     return cast(result, torch.uint8 if x.dtype == torch.uint8 else torch.bool)
-
-
-def _mean(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    return total(x, dims, keepdim) / like(math.prod(x.shape[dim] for dim in dims), x)
-
-
-@formulates("the mean as a sum over a count", "mean.dim")
-def mean(x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    dtype = dtype or x.dtype
-    return cast(_mean(widened(cast(x, dtype)), axes(x, dim), keepdim), dtype)
-
-
-@formulates("the mean as a sum over a count", "mean")
-def mean_of_all(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return mean(x, None, False, dtype)
 
 
 def _accumulator(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -127,40 +106,6 @@ def product_of_all(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return product(cast(x, dtype), axes(x, None), dtype)
 
 
-@formulates("the variance in two passes", "var.correction", root=False)
-@formulates("the deviation in two passes", "std.correction", root=True)
-def variance(
-    x: Tensor, dim: Dims, correction: float | None, keepdim: bool, *, root: bool
-) -> Tensor:
-    dims, wide = axes(x, dim), cast(x, torch.float64)
-    count = like(math.prod(x.shape[each] for each in dims), wide)
-    freedom = count - like(1 if correction is None else correction, wide)
-    squares = total((wide - _mean(wide, dims, True)).square(), dims, keepdim)
-    result = squares / select(freedom < 0, 0, freedom)
-    return cast(result.sqrt() if root else result, x.dtype)
-
-
-@formulates("the variance in two passes", "prims::var")
-def primitive_variance(
-    x: Tensor, dims: Dims, correction: float | None, dtype: torch.dtype | None
-) -> Tensor:
-    return cast(variance(x, dims, correction, False, root=False), dtype or x.dtype)
-
-
-@formulates("the norm from its definition", "linalg_vector_norm")
-def vector_norm(
-    x: Tensor, order: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None
-) -> Tensor:
-    dims, sizes = axes(x, dim), cast(x, torch.float64).abs()
-    if math.isinf(order):
-        result = extreme(sizes, dims, keepdim, largest=order > 0)
-    elif order == 0:
-        result = total(sizes != 0, dims, keepdim)
-    else:
-        result = total(sizes.pow(order), dims, keepdim).pow(1 / order)
-    return cast(result, dtype or x.dtype)
-
-
 def _top(x: Tensor, dims: list[int]) -> Tensor:
     """The maximum, which for no values is minus infinity."""
     for dim in dims:
@@ -182,18 +127,3 @@ def logsumexp(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return _shaped(
         cast(result, x.dtype if x.is_floating_point() else torch.float32), x, dims, keepdim
     )
-
-
-@formulates("softmax from exp", "softmax.int", "special_softmax", "_softmax", log=False)
-@formulates(
-    "log-softmax from exp", "log_softmax.int", "special_log_softmax", "_log_softmax", log=True
-)
-def softmax(x: Tensor, dim: int, dtype: torch.dtype | bool | None, *, log: bool) -> Tensor:
-    # In the private ops, the third argument says whether float16 becomes float32.
-    if not isinstance(dtype, torch.dtype):
-        dtype = torch.float32 if dtype else x.dtype
-    dims, wide = axes(x, dim), widened(cast(x, dtype))
-    shifted = wide - _top(wide, dims)
-    powers = shifted.exp()
-    whole = total(powers, dims, True)
-    return cast(shifted - whole.log() if log else powers / whole, dtype)

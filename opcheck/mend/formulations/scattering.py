@@ -103,11 +103,6 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
     return cast(row.reshape(x.shape), x.dtype)
 
 
-@formulates("a gather from the flattened tensor", "gather")
-def gather(x: Tensor, dim: int, index: Tensor, _sparse_grad: bool) -> Tensor:
-    return flat(x).index_select(0, _flat_positions(x, dim, index)).reshape(index.shape)
-
-
 @formulates("a scatter on the flattened tensor", "index_reduce")
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, with_self: bool
@@ -116,12 +111,6 @@ def index_reduce(
         trailing = [1] * (source.dim() - 1 - dim % source.dim())
         index = index.reshape(source.shape[dim], *trailing).expand(source.shape)
     return _reduced(x, _flat_positions(x, dim, index), flat(widened(source)), how, with_self)
-
-
-@formulates("a scatter on the flattened tensor", "index_add")
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand) -> Tensor:
-    scaled = widened(source) * like(alpha, widened(source))
-    return index_reduce(x, dim, index, scaled, "sum", True)
 
 
 def _from_start(index: Tensor, size: Operand) -> Tensor:
@@ -135,12 +124,6 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     write = row.scatter_add if accumulate else row.scatter
     row = write(0, _from_start(flat(index), row.shape[0]), flat(widened(source)))
     return cast(row.reshape(x.shape), x.dtype)
-
-
-@formulates("a gather from the flattened tensor", "take")
-def take_flat(x: Tensor, index: Tensor) -> Tensor:
-    row = flat(x)
-    return row.index_select(0, _from_start(flat(index), row.shape[0])).reshape(index.shape)
 
 
 @formulates("a scatter of whole rows", "index_put", "_unsafe_index_put")

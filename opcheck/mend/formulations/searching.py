@@ -177,9 +177,3 @@ def repeated_positions(repeats: Tensor, length: Size | None) -> Tensor:
 def repeat_interleave(x: Tensor, repeats: Tensor, dim: int | None, length: Size | None) -> Tensor:
     x, dim = (flat(x), 0) if dim is None else (x, dim)
     return x.index_select(dim, repeated_positions(repeats.expand(x.shape[dim]), length))
-
-
-@formulates("a gather at repeated positions", "repeat_interleave.self_int")
-def repeat_evenly(x: Tensor, repeats: Size, dim: int | None, _length: Size | None) -> Tensor:
-    x, dim = (flat(x), 0) if dim is None else (x, dim)
-    return x.index_select(dim, flat(indices(x.shape[dim], x).unsqueeze(1).expand(-1, repeats)))

@@ -37,16 +37,15 @@ DIVISION = [
 ]
 
 ELEMENTARY = [
-    *cases("log1p expm1 log_sigmoid sigmoid silu tanh mish sinh cosh asinh acosh", T("e")),
+    *cases("log1p expm1 log_sigmoid sigmoid silu tanh sinh cosh asinh acosh", T("e")),
     *cases("atanh tan asin acos sign isinf isfinite", T("e")),
-    *cases("log1p expm1 tanh sinh asinh asin sinc", double("e", special=MILD)),
+    *cases("log1p expm1 tanh sinh asinh asin", double("e", special=MILD)),
     *cases("frexp.Tensor", T("e")),
     *cases("frexp.Tensor", double("e", special=[5e-324, 1.7e308, -0.5, 2 - 2**-52, 2.0**70])),
     *cases("signbit", T("e", special=[-0.0, 0.0, -math.inf, math.inf])),
     *cases("softplus", T("e"), 2.0, 5.0),
-    *cases("elu", T("e"), 0.7, 1.5, 2.0),
-    *cases("atan2 hypot logaddexp logaddexp2 xlogy.Tensor", T("m", "e"), T("e")),
-    *cases("atan2 copysign.Tensor", double("e", special=[0.0, -0.0, math.inf]), finite("e")),
+    *cases("atan2 hypot logaddexp", T("m", "e"), T("e")),
+    *cases("atan2", double("e", special=[0.0, -0.0, math.inf]), finite("e")),
     *cases("fmax fmin maximum minimum", T("m", "e"), T("e")),
     *cases("maximum", mask("e"), mask("e")),
     *cases("ldexp.Tensor", T("e"), finite("e")),
@@ -56,12 +55,11 @@ ELEMENTARY = [
         T("e"),
         ints("e", low=-140, high=140, special=LIMITS),
     ),
-    *cases("atan log2 log10 selu celu leaky_relu hardsigmoid hardswish", double("e", special=MILD)),
+    *cases("atan log2 log10", double("e", special=MILD)),
     *cases("clamp", T("e"), -1, 2.5),
     *cases("clamp.Tensor", T("e"), T("e"), T("e")),
     *cases("floor", ints("e")),
     *cases("rsub.Scalar", ints("e"), 1.0),
-    *cases("isclose", T("e"), T("e"), 0.3, 0.5, True),
 ]
 
 SPECIAL = [
@@ -78,24 +76,17 @@ SPECIAL = [
 REDUCTIONS = [
     *cases("amax amin", T("b", "n", "m"), [-1, 1]),
     *cases("amax", T(), [0]),
-    *cases("max min amax aminmax", T("n", "m")),
+    *cases("max min amax", T("n", "m")),
     *cases("max.dim min.dim argmax argmin", T("n", "b"), 0, True),
     *cases("max.dim", ints("n", special=LIMITS), 0),
     *cases("argmax", T("n", "m"), None, True),
     *cases("any all", mask("b", "m")),
     *cases("any.dim all.dim", T("b", "m"), -2),
     *cases("all.dims", mask("b", "m"), []),
-    *cases("mean sum prod", finite("b", "m")),
-    *cases("mean.dim sum.dim_IntList logsumexp", T("b", "m"), [-1], True),
+    *cases("sum prod", finite("b", "m")),
+    *cases("sum.dim_IntList logsumexp", T("b", "m"), [-1], True),
     *cases("sum", ints("e", special=LIMITS)),
     *cases("prims::prod", finite("b", "m"), [0]),
-    *cases("prims::var", finite("b", "m"), [0], 1),
-    *cases("var.correction std.correction", finite("b", "m"), [0], correction=2, keepdim=True),
-    *cases("linalg_vector_norm", finite("b", "m"), 3, None, True),
-    *cases("linalg_vector_norm", T("b", "m"), -math.inf, [1]),
-    *cases("linalg_vector_norm", T("b", "m"), 0, [0]),
-    *cases("softmax.int log_softmax.int", T("m", "b"), 1, torch.float64),
-    *cases("_softmax", T(), 0, False),
 ]
 
 SCANS = [
@@ -107,8 +98,6 @@ SCANS = [
 ORDERING = [
     *cases("sort.stable", T("e", "m"), stable=True, dim=0, descending=True),
     *cases("sort", T("b", "n"), compared=first),
-    *cases("argsort", T("b", "n", then=lambda x: torch.rand_like(x))),
-    *cases("argsort.stable", mask("e"), stable=True),
     *cases("topk", T("b", "h"), 3, compared=first),
     *cases("topk", T("h", "b"), 4, 0, False, compared=first),
     *cases("topk", T(), 1),
@@ -137,7 +126,6 @@ SEARCHING = [
     *cases("histc", T("e"), 4, -2, 2),
     *cases("repeat_interleave.Tensor", index("n", below=3)),
     *cases("repeat_interleave.self_Tensor", T("b", "m"), index("m", below=3), 1),
-    *cases("repeat_interleave.self_int", T("b", "m"), 2),
 ]
 
 SCATTERING = [
@@ -152,13 +140,10 @@ SCATTERING = [
     ),
     *cases("index_reduce", ints(2, "m"), 1, index("e", below="m"), ints(2, "e"), "mean"),
     *cases("index_reduce", T(3), 0, index(5, below=3), finite(5), "prod", include_self=False),
-    *cases("index_add", T("m", 2), 0, index("e", below="m"), finite("e", 2), alpha=2),
     *cases("scatter.value_reduce", T("m"), 0, index("e", below="m"), 1.5, reduce="multiply"),
     *cases("scatter.src scatter_add", T(), 0, index(below=1), T()),
     *cases("scatter.src scatter_add", T("m", "h"), 1, index("m", 1, below="h"), T("m", "w")),
-    *cases("gather", T("m", "h"), 0, index("e", 2, below="m")),
     *cases("put", T("m", "h"), ints("e", low=-5, high=5), finite("e"), True),
-    *cases("take", T("m", "h"), ints("e", low=-5, high=5)),
     *cases("index_put", T("b", "m", 2), [mask("b", "m")], T(2)),
     *cases(
         "index_put",

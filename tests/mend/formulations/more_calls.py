@@ -44,16 +44,6 @@ DISTANCES = [
     *cases("pdist", finite("m", "h")),
 ]
 
-WEIGHT = finite(4, then=lambda x: x.abs() + 0.5)
-LOSSES = [
-    *cases("cross_entropy_loss", finite("b", 4, "m"), index("b", "m", below=4), WEIGHT, 1, 2, 0.3),
-    *cases("cross_entropy_loss", finite("b", 4), small("b", 4), WEIGHT, 1, -100, 0.1),
-    *cases("cross_entropy_loss", finite("m"), index(below="m"), None, 0),
-    *cases("nll_loss_forward", T("b", 4), index("b", below=4), WEIGHT, 0, 1),
-    *cases("nll_loss_forward nll_loss_nd", finite("b", 4), index("b", below=4), None, 2, 1),
-    *cases("nll_loss2d_forward", finite(2, 4, "m", 2), index(2, "m", 2, below=4), WEIGHT, 1, 1),
-]
-
 QUERY, KEY = small("b", 4, "m", 3), small("b", 2, "h", 3)
 HIDING = T("m", "h", special=[-math.inf], then=lambda x: x.masked_fill(x[:, :1] < 0, -math.inf))
 ATTENTION = [
@@ -90,17 +80,6 @@ RECURRENT = [
     ),
 ]
 
-X, AFFINE = finite("m", 4, "w"), (finite(4), finite(4))
-NORMALIZATION = [
-    *cases("_native_batch_norm_legit_functional", X, *AFFINE, finite(4), WEIGHT, True, 0.3, 0.01),
-    *cases("_native_batch_norm_legit_no_training", X, None, None, finite(4), WEIGHT, 0.1, 0.01),
-    *cases("_native_batch_norm_legit.no_stats", X, *AFFINE, True, 0.1, 0.01),
-    *cases("group_norm", finite("b", 4, "w"), 2, *AFFINE, 0.1),
-    *cases("native_group_norm", finite(2, 4, 3), None, None, 2, 4, 3, 2, 0.01),
-    *cases("instance_norm", X, *AFFINE, None, None, True, 0.1, 0.01, False),
-    *cases("layer_norm native_layer_norm", precise("b", "m", 4), [4], precise(4), None, 1e-5),
-]
-
 CONVOLUTION = [
     *cases("conv2d", precise("b", 4, "h", "w"), precise(6, 2, 3, 2), precise(6), [2], [1], [1], 2),
     *cases("conv1d", ints(2, "w"), ints(3, 2, 2), None, [1], [0], [3]),
@@ -110,13 +89,10 @@ CONVOLUTION = [
         *([2, 1], [1, 0], [2, 3], True, [1, 2], 2),
     ),
     *cases("conv_transpose3d.input", small(1, 2, 2, 3, "m"), small(2, 1, 2, 1, 3), None, [2]),
-    *cases("im2col", T("b", 2, "h", "w"), [2, 3], [2, 1], [1, 0], [1, 2]),
 ]
 
 ENDS = index(3, below=3, then=lambda x: torch.cat([x.cumsum(0)[:2], torch.tensor([5])]).int())
 PRODUCTS = [
-    *cases("addmm", ints("h"), ints("b", "m"), ints("m", "h"), beta=2, alpha=3),
-    *cases("baddbmm", T(1), small("b", 2, "m"), small("b", "m", 3), beta=0),
     *cases("_grouped_mm", small(5, 8), small(3, 8, 4), ENDS),
 ]
 
@@ -174,15 +150,9 @@ COMPLEX_NUMBERS = [
 LAYOUT = [
     *cases("pad", T("b", 2, "h", "w"), [2, -1, -2, 1], "circular"),
     *cases("replication_pad2d reflection_pad2d", T("b", 2, "h", "w"), [3, -1, -2, 1]),
-    *cases("roll", T("b", "m"), [7, -1], [0, -1]),
-    *cases("roll", T("b", "m"), [2]),
     *cases("squeeze.dim", T("h", 1), 0),
     *cases("squeeze.dims", T("h", 1, 2), [1, 2]),
     *cases("prims::view_of", T("e")),
-    *cases("copy", T("b", "m"), ints("m")),
-    *cases("pixel_shuffle", T("b", 8, "m", 2), 2),
-    *cases("pixel_unshuffle", T("m", 2, 4, 6), 2),
-    *cases("unfold", T("h", "b"), 0, 3, 2),
     *cases("as_strided", T(3, 4, then=torch.t), [2, 2], [1, 2], 1),
     *cases("diagonal_scatter", T(3, "b", 4), T("b", 2), 2, 0, 2),
     *cases("native_dropout", T("n"), 0.5, False),
@@ -190,14 +160,10 @@ LAYOUT = [
 
 CREATION = [
     *cases("scalar_tensor", 1700000001.3, dtype=torch.float64),
-    *cases("full", [2], 1e-300, dtype=torch.float64),
-    *cases("full_like", double("e"), math.pi),
-    *cases("new_full", T(1), [2], -1e300, dtype=torch.float64),
     *cases("arange.start_step", 0.0, 2.1, 0.3),
     *cases("arange.start", 1.1, 4.1),
     *cases("arange", 3.5, dtype=torch.float64),
     *cases("linspace", 0.1, -7, 6, dtype=torch.float64),
-    *cases("hamming_window hann_window blackman_window", 7, dtype=torch.float64),
 ]
 
 STARTS = index(4, below=6, then=lambda x: (x - x.min()).sort().values)
@@ -216,10 +182,8 @@ FAMILIES = {
     "resizing": RESIZING,
     "sampling": SAMPLING,
     "distances": DISTANCES,
-    "losses": LOSSES,
     "attention": ATTENTION,
     "recurrent": RECURRENT,
-    "normalization": NORMALIZATION,
     "convolution": CONVOLUTION,
     "products": PRODUCTS,
     "linear_algebra": LINEAR_ALGEBRA,
