@@ -25,6 +25,7 @@ from opcheck.mend.means import TIERS
 from opcheck.mend.means.proposal import Fault, Proposal
 from opcheck.mend.plan import CallCure, Plan, PlannedExporter
 from opcheck.mend.refutation import FailingNode
+from opcheck.mend.speed import Speed, Stopwatch
 from opcheck.mend.tools import OutOfTime, Tools
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.protocol import RuntimeFailure
@@ -95,31 +96,54 @@ class CallSearch:
         self._present = runners.runner()
         self._candidates: dict[str, _Candidate | None] = {}
         self._with_edges = False
+        self._stopwatch = Stopwatch(node, runners.tools.options)
+        self._speeds: dict[str, Speed] = {}
         self.refused: dict[str, str] = {}
 
     def run(self) -> CallCure | None:
         """A cure that fails on edge values is still better than none."""
-        node = self._node
         wants_edges = self._depth == _DEPTH and "edge" in self._runners.tools.options.probes
-        for self._with_edges in [True] * wants_edges + [False] * (not node.only_on_edges):
-            for tier in range(-1, len(TIERS)):
-                proposed = list(self._proposed(tier))
-                usual = [c for c in proposed if c.done == self._runners.worked.get(self._call.op)]
-                others = [candidate for candidate in proposed if candidate not in usual]
-                if cure := self._smallest(usual) or self._smallest(others):
-                    return cure
-                if tier == _TORCHSCRIPT_TIER and (cure := self._mended_inside()):
-                    return cure
+        for with_edges in [True] * wants_edges + [False] * (not self._node.only_on_edges):
+            self._with_edges = with_edges
+            if cure := self._first_fast_one():
+                self._runners.worked[self._call.op], speed = cure.done, self._speed(cure)
+                return replace(cure, slowdown=speed.slowdown, timed_on=speed.elements)
         return None
 
-    def _smallest(self, candidates: Sequence[_Candidate]) -> CallCure | None:
-        passing = [(each, cure) for each in candidates if (cure := self._cure(each))]
-        passing.sort(key=lambda pair: (self._edge_failures(pair[1]), pair[1].added_nodes))
-        for candidate, cure in passing:
-            if confirmed := self._confirmed(candidate, cure):
-                self._runners.worked[self._call.op] = candidate.done
-                return confirmed
-        return None
+    def _first_fast_one(self) -> CallCure | None:
+        best = None
+        for tier, cure in self._cures():
+            if cure and (not best or self._speed(cure).beats(self._speed(best))):
+                best = cure
+            # The last tier gives up precision, which speed is no reason for.
+            if best and (tier == _TORCHSCRIPT_TIER or not self._speed(best).is_slow):
+                break
+        return best
+
+    def _cures(self) -> Iterator[tuple[int, CallCure | None]]:
+        for tier in range(-1, len(TIERS)):
+            proposed = list(self._proposed(tier))
+            usual = [c for c in proposed if c.done == self._runners.worked.get(self._call.op)]
+            yield tier, self._best(usual) or self._best([c for c in proposed if c not in usual])
+            if tier == _TORCHSCRIPT_TIER:
+                yield tier, self._mended_inside()
+
+    def _best(self, candidates: Sequence[_Candidate]) -> CallCure | None:
+        """The rightest, then one that no other clearly outruns, then the smallest."""
+        passing = {cure: each for each in candidates if (cure := self._cure(each))}
+
+        def rank(cure: CallCure) -> tuple[int, int, int]:
+            rivals = (self._speed(each) for each in passing if each is not cure)
+            outrun = sum(speed.beats(self._speed(cure)) for speed in rivals)
+            return self._edge_failures(cure), outrun, cure.added_nodes
+
+        confirmed = (self._confirmed(passing[cure], cure) for cure in sorted(passing, key=rank))
+        return next(filter(None, confirmed), None)
+
+    def _speed(self, cure: CallCure) -> Speed:
+        if cure.done not in self._speeds:
+            self._speeds[cure.done] = self._stopwatch.time(self._runners.runner([cure]))
+        return self._speeds[cure.done]
 
     def _edge_failures(self, cure: CallCure) -> int:
         runner = self._runners.runner([cure])

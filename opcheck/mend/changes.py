@@ -90,5 +90,7 @@ def _change_at(site: Site, plan: Plan, origins: Mapping[str | None, Site]) -> Ch
         module=source.module_of(site.node),
         location=source.location_of(site.node),
         added_nodes=added,
+        slowdown=cure.slowdown if cure else None,
+        timed_on=cure.timed_on if cure else 0,
         snippet=snippet,
     )

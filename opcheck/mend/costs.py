@@ -6,16 +6,15 @@ from pathlib import Path
 
 from opcheck.onnx_graph import storage
 
-_MOST_RUNS = 15
 _ENOUGH_SECONDS = 0.3
 
 
-def seconds_of(run: Callable[[], bool]) -> float | None:
+def seconds_of(run: Callable[[], bool], most_runs: int = 15) -> float | None:
     """The fastest of some runs, after one that loads the file. None if it does not run."""
     if not run():
         return None
     times: list[float] = []
-    while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
+    while len(times) < most_runs and sum(times) < _ENOUGH_SECONDS:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

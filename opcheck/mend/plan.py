@@ -26,6 +26,9 @@ class CallCure:
     """By signature: the call's own, and that of its float32 twin if that is wrong too."""
     added_nodes: int = 0
     snippet: str = ""
+    slowdown: float | None = None
+    timed_on: int = 0
+    """As in ``Change``."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from opcheck.results.records import Result, Run
 
 _FEWEST_LISTED, _MOST_LISTED = 3, 8
 _LONGEST_REASON = 500
+_NOTABLE_SLOWDOWN = 2
 # A layer this far above the worst adds under a twentieth of its noise.
 _NEGLIGIBLE_DB = 13
 
@@ -61,10 +62,15 @@ def promise(found: Exclusion) -> str:
 
 
 def cost(change: Change) -> str:
-    count = change.added_nodes
-    if not count:
-        return ""
-    return f"That is {counted(abs(count), 'ONNX node')} {'more' if count > 0 else 'fewer'}."
+    count, said = change.added_nodes, []
+    if count:
+        said.append(
+            f"That is {counted(abs(count), 'ONNX node')} {'more' if count > 0 else 'fewer'}."
+        )
+    if change.slowdown and change.slowdown >= _NOTABLE_SLOWDOWN:
+        times = f"{change.slowdown:,.0f} times as long as PyTorch's op"
+        said.append(f"On {change.timed_on:,} elements, it takes about {times}.")
+    return " ".join(said)
 
 
 def refusals(attempt: Attempt) -> list[str]:

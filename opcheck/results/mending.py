@@ -23,6 +23,10 @@ class Change(Record, frozen=True, kw_only=True):
     location: Location | None = None
     added_nodes: int = 0
     """The cost in ONNX nodes. It may be negative."""
+    slowdown: float | None = None
+    """The cure's run time over that of PyTorch's own op. None if it is too short to tell."""
+    timed_on: int = 0
+    """How many elements its inputs had then: many, where their sizes are dynamic."""
     snippet: str = ""
     """Python that gives the same cure without opcheck, where there is such."""
     edits: tuple[SourceEdit, ...] = ()

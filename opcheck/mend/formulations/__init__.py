@@ -6,7 +6,9 @@ that may be dynamic. Importing a family's module registers its formulations.
 
 from opcheck.mend.formulations import (  # noqa: F401
     activations,
+    alignment,
     attention,
+    bits,
     comparisons,
     complex_numbers,
     convolution,

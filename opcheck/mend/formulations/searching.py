@@ -11,6 +11,7 @@ from opcheck.mend.formulations.basics import (
     Size,
     cast,
     first_true,
+    fixed,
     flat,
     indices,
     like,
@@ -23,6 +24,8 @@ from opcheck.mend.formulations.basics import (
 )
 from opcheck.mend.formulations.ordering import run_starts, stable_order
 from opcheck.mend.formulations.registry import formulates
+
+_FEW = 16
 
 
 @formulates("a binary search", "searchsorted.Tensor", "searchsorted.Scalar")
@@ -55,11 +58,25 @@ def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool)
     return searchsorted(boundaries, values, out_int32, right)
 
 
-@formulates("a comparison of all pairs", "isin.Tensor_Tensor")
-def isin(elements: Tensor, known: Tensor, _unique: bool, invert: bool) -> Tensor:
+@formulates("a comparison with each of a few values", "isin.Tensor_Tensor")
+def is_one_of_few(elements: Tensor, known: Tensor, _unique: bool, invert: bool) -> Tensor:
     a, b, _ = operands(elements, known)
+    fixed(math.prod(b.shape), _FEW)
     matches = total(a.unsqueeze(-1) == flat(b))
     return matches == 0 if invert else matches > 0
+
+
+@formulates("one sort of both tensors", "isin.Tensor_Tensor")
+def isin(elements: Tensor, known: Tensor, _unique: bool, invert: bool) -> Tensor:
+    a, b, dtype = operands(elements, known)
+    both = widened(cast(torch.cat([flat(a), flat(b)]), dtype))
+    is_number, count = both == both, math.prod(a.shape)
+    values, order = select(~is_number, 0, both).topk(both.shape[0])
+    run = torch.zeros_like(order).scatter(0, order, run_starts(values).long().cumsum(0) - 1)
+    is_known = is_number & (indices(both.shape[0], both) >= count)
+    matches = torch.zeros_like(run).scatter_add(0, run, is_known.long()).gather(0, run)
+    found = ((matches > 0) & is_number).index_select(0, indices(count, both)).reshape(a.shape)
+    return ~found if invert else found
 
 
 def true_positions(flags: Tensor) -> Tensor:
@@ -122,14 +139,18 @@ def unique_consecutive(
     return values, inverse, counts if wants_counts else nothing
 
 
-@formulates("the distinct slices, from a comparison of all pairs", "unique_dim")
+@formulates("the distinct slices, in sorted order", "unique_dim")
 def unique_slices(x: Tensor, dim: int, *_: bool) -> tuple[Tensor, Tensor, Tensor]:
     moved = widened(x).movedim(dim, 0)
-    rows = padded(moved.reshape(moved.shape[0], math.prod(moved.shape[1:])), 1, after=1)
-    a, b = rows.unsqueeze(1), rows.unsqueeze(0)
-    deciding = first_true(a != b).clamp(max=rows.shape[1] - 1)
-    rank = total((a > b).long().gather(2, deciding), [1, 2])
-    order = stable_order(rank)
+    rows = moved.reshape(moved.shape[0], width := math.prod(moved.shape[1:]))
+    if isinstance(width, int) and width <= _FEW:
+        order = indices(rows.shape[0], x)
+        for column in reversed(range(width)):
+            order = order.gather(0, stable_order(rows[:, column].gather(0, order)))
+    else:  # Each row's rank, from a comparison of all pairs.
+        a, b = padded(rows, 1, after=1).unsqueeze(1), padded(rows, 1, after=1).unsqueeze(0)
+        deciding = first_true(a != b).clamp(max=width)
+        order = stable_order(total((a > b).long().gather(2, deciding), [1, 2]))
     values, run, counts = unique_consecutive(x.index_select(dim, order), True, True, dim)
     return values, torch.zeros_like(run).scatter(0, order, run), counts
 

@@ -27,4 +27,4 @@ TIERS = (
     (matrices.propose, dtypes.propose_narrower),
     (dtypes.propose_narrowest,),
 )
-"""Within the first tier that has a cure, the one with the fewest nodes wins."""
+"""Within the first tier that has a cure, a clearly faster one wins, else the smallest."""

@@ -93,6 +93,9 @@ SCANS = [
     *cases("cumprod cummax cummin logcumsumexp", T("e", "m"), 0),
     *cases("cumprod cummax cummin", ints("b", 20, low=-2, high=4), -1),
     *cases("cumprod cummax", T(), 0),
+    *cases("cummax cummin logcumsumexp", T("b", "l", special=[-math.inf, 9.0]), 1),
+    *cases("cummax cummin", ints(700, special=LIMITS), 0),
+    *cases("cumprod", T("l", special=[-1.0], then=lambda x: 1 + x / 50), 0),
 ]
 
 ORDERING = [
@@ -114,12 +117,14 @@ SEARCHING = [
     *cases("searchsorted.Scalar", ints(4), 2.5, sorter=ints(4, then=torch.argsort)),
     *cases("bucketize.Tensor", T("e"), T(3), right=True),
     *cases("isin.Tensor_Tensor", ints("b", "m"), ints("e")),
+    *cases("isin.Tensor_Tensor", T("n"), T(3), invert=True),
     *cases("masked_select", T("b", "m"), mask("m")),
     *cases("nonzero", T()),
     *cases("nonzero_static", mask("m", "h"), size=9),
     *cases("unique_consecutive", ints("n", "m", low=0, high=2), True, True),
     *cases("unique_consecutive", ints("n", 2, low=0, high=2), True, True, 0),
     *cases("unique_dim", ints(2, "n", low=0, high=3), 1, True, True, True),
+    *cases("unique_dim", ints("n", "m", low=0, high=2), 0, True, True, True),
     *cases("bincount", index("e", below=9), None, 3),
     *cases("bincount", index("n", below=9), finite("n")),
     *cases("histc", finite("n"), 5),

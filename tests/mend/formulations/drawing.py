@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Sizes by name, which are dynamic in an export. A batch, `b`, may be empty, and so may `e`.
 SIZES = {"b": (0, 3), "e": (0, 20), "n": (1, 40), "m": (1, 6), "h": (5, 13), "w": (5, 13)}
+SIZES["l"] = (60, 5000)
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 1e-30, 1e30, -30.0, 100.0, 0.1, -1e-6]
 FINITE = [0.0, 1.0, -1.0, 0.5, 2.0]
 

@@ -177,7 +177,30 @@ EMBEDDING = [
     )
 ]
 
+BITS = [math.inf, -math.inf, -0.0, 1e-42, -3e38, 6e-8, 5e-324]
+VIEWS = [
+    *(
+        case
+        for dtype in (torch.int32, torch.uint8, torch.int64)
+        for case in cases("view.dtype", T("b", 2, special=BITS), dtype)
+    ),
+    *cases("view.dtype", T("n", dtype=torch.float16, special=BITS), torch.int16),
+    *cases("view.dtype", double("n", special=BITS), torch.int64),
+    *cases("view.dtype", ints("n", low=-(2**31), high=2**31, dtype=torch.int32), torch.float32),
+    *cases("view.dtype", ints("m", 4, low=0, high=256, dtype=torch.uint8), torch.float16),
+]
+
+SCORES = finite("h", "m", 4, then=lambda x: x.log_softmax(2))
+FRAMES, LABELS = index("m", below="h"), ints("m", 3, low=1, high=4)
+ALIGNMENT = [
+    *cases("ctc_loss.Tensor", SCORES, LABELS, FRAMES, index("m", below=4), 0, 0),
+    *cases("ctc_loss.Tensor", SCORES, LABELS, FRAMES, index("m", below=4), 0, 1, True),
+    *cases("ctc_loss.IntList", finite("h", 2, 4), index(5, below=3), [5, 4], [3, 2], 3, 2),
+]
+
 FAMILIES = {
+    "views": VIEWS,
+    "alignment": ALIGNMENT,
     "embedding": EMBEDDING,
     "resizing": RESIZING,
     "sampling": SAMPLING,
