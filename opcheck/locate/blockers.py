@@ -50,6 +50,11 @@ class Blocker:
     def line(self) -> Location | None:
         return next(iter(self.lines), None)
 
+    @property
+    def party(self) -> str:
+        is_torchs = self.stage == "decomposition" or self.meaning in _SIZED_BY_VALUES
+        return "pytorch" if is_torchs else "model"
+
 
 _READS_VALUES = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "is_nonzero")
 _TO_NUMPY = ("numpy", "__array__", "__dlpack__", "data_ptr")
@@ -92,6 +97,11 @@ _NO_FAKE_KERNEL = (
     "a custom op does not say what shapes it returns",
     "Give it a function for that with torch.library.register_fake, and a translation in"
     " custom_translation_table.",
+)
+_SIZED_BY_VALUES = (
+    Kind.OTHER,
+    "torch cannot tell the shapes that this op returns without its inputs' values",
+    "The model is not at fault. Write the call another way, or run opcheck fix.",
 )
 _BROKEN_CONSTRAINT = (
     Kind.FROZEN_SIZE,
@@ -242,6 +252,8 @@ def _texts_for(error: BaseException) -> tuple[Kind, str, str]:
         return _NUMPY
     if re.search(r"no fake (kernel|impl)|fake impl or Meta kernel", text):
         return _NO_FAKE_KERNEL
+    if any(type(cause).__name__ == "DynamicOutputShapeException" for cause in causes(error)):
+        return _SIZED_BY_VALUES
     if re.search(r"Constant \S+ is mutated", text):
         return _CHANGED_CONSTANT
     if re.search(r"Constraints violated|user-specified", text):

@@ -91,7 +91,8 @@ class Loop:
         """The proposed builds that are rid of the failure, or else of others."""
         refused = self.refused[place_of(failure)]
         for remedy in self._remedies:
-            if self.timed_out or (remedy, _key(failure)) in in_vain:
+            attempt = remedy, _key(failure), bool(now.export)
+            if self.timed_out or attempt in in_vain:
                 continue
             means = remedy.__name__.replace("_", " ")
             try:
@@ -105,7 +106,7 @@ class Loop:
                 self.timed_out = True
             except Exception as error:
                 refused[means] = _why_raised(means, error)
-            in_vain.add((remedy, _key(failure)))
+            in_vain.add(attempt)
 
     def _tried(self, build: Build | Refusal, failure: Failure, now: Trial) -> Trial | Refusal:
         if isinstance(build, Refusal):
@@ -115,7 +116,9 @@ class Loop:
             after = self._check(build)
         except Exception as error:
             return Refusal(build.means, _why_raised(build.means, error))
-        if _key(failure) in _keys(after) and not _keys(after) < _keys(now):
+        # The other exporter may keep a failure, but opens the way for remedies that need a graph.
+        has_new_graph = after.export and not now.export
+        if _key(failure) in _keys(after) and not (_keys(after) < _keys(now) or has_new_graph):
             now.tools.discard(after.file)
             return Refusal(build.means, "the failure stays")
         added = costs.added_nodes(now.file, after.file)

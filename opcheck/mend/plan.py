@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -50,6 +50,13 @@ class Plan:
     skipped_rules: frozenset[str] = frozenset()
     unfused: frozenset[barriers.Place] = frozenset()
     open_axes: frozenset[declared_shapes.OutputAxis] = frozenset()
+
+    def captured_with(self, *contexts: Context, **fields: Any) -> "Plan":
+        """Without what goes by the names of nodes, which differ from one capture to the next."""
+        patches = (*self.while_capturing, *contexts)
+        return replace(
+            self, while_capturing=patches, kept=frozenset(), folded=frozenset(), **fields
+        )
 
     @property
     def way_of_capture(self) -> tuple[object, ...]:

@@ -91,20 +91,25 @@ class Group:
 
 
 def group_results(results: Iterable[Result]) -> list[Group]:
-    """Errors, then warnings, then bypasses; nodes before the model. Passes are left out."""
+    """Errors, warnings, then bypasses; blockers, nodes, then the model. Passes are left out."""
     groups: dict[tuple[object, ...], list[Result]] = {}
-    for result in results:
+    for result in (part for each in results for part in messages.each_blocker(each)):
         story = (result.rule_id, result.change, result.suppression)
         if result.verdict == "fail":
+            blocker = result.findings if messages.is_blocked(result) else ()
             parties = tuple((f.party, f.translation) for f in result.findings[:1])
-            fault = (result.op, result.stage, result.level, parties)
+            fault = (result.op, result.stage, result.level, parties, blocker)
             groups.setdefault((*story, *fault), []).append(result)
         elif result.verdict == "bypass":
             # Each failed job has its own cause.
             cause = result.message if result.reason == "job-failed" else ""
             groups.setdefault((*story, result.scope, cause), []).append(result)
     ranks = {"error": 0, "warning": 1, "none": 2}
-    ordered = sorted(groups.values(), key=lambda g: (ranks[g[0].level], g[0].scope == "model"))
+
+    def rank(first: Result) -> tuple[int, bool, bool]:
+        return ranks[first.level], not messages.is_blocked(first), first.scope == "model"
+
+    ordered = sorted(groups.values(), key=lambda members: rank(members[0]))
     return [Group(tuple(members)) for members in ordered]
 
 

@@ -1,6 +1,7 @@
 """The sentences of a result, built from its data."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 from msgspec.structs import replace
@@ -128,7 +129,30 @@ def why_bypassed(result: Result) -> str:
 
 
 def fail_message(result: Result) -> str:
-    return plain("\n".join(account(result, f"Fail: {subject(result)}")))
+    first, *later = each_blocker(result)
+    lines = list(account(first, f"Fail: {subject(result)}"))
+    for blocker in later:
+        line = blocker.location
+        place = f"At {PurePath(line.path).name}:{line.line}, it" if line else "It"
+        lines += account(blocker, f"{place} also")
+    return plain("\n".join(lines))
+
+
+def each_blocker(result: Result) -> list[Result]:
+    """Several things that stop an export are told apart, each with its own line and cure."""
+    if not result.findings[1:] or not is_blocked(result):
+        return [result]
+    return [
+        replace(result, findings=(each,), stage=each.stage, location=line)
+        for each in result.findings
+        for line in [next(iter(each.suspect_locations), result.location)]
+    ]
+
+
+def is_blocked(result: Result) -> bool:
+    """Whether the export raised before it had a graph."""
+    early = (each.stage in ("capture", "decomposition") for each in result.findings)
+    return result.scope == "model" and result.rule_id == rules.EXPORT_FAILED.id and all(early)
 
 
 def account(result: Result, opening: str = "It", runtime: str = "") -> Iterator[str]:

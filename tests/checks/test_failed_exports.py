@@ -61,6 +61,10 @@ def test_two_blockers_and_a_wrong_op_behind_them_show_in_one_run():
     assert [(r.op, r.module) for r in fails(report)] == [("aten.gelu.default", "3")]
     assert "(100%)" in report.runs[0].caveats[0]
     assert cures(report) == []
+    blocks = str(report).split("\n\n")
+    for block, finding in zip(blocks, findings(report), strict=False):
+        assert finding.suspect_locations[0].code in block and finding.advice in block
+    assert "aten.gelu" in blocks[2] and numpy.advice in report.runs[0].whole_model.message
 
 
 @torch.library.custom_op("opcheck_tests::without_fake", mutates_args=())

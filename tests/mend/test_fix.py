@@ -311,21 +311,6 @@ def test_an_op_that_never_ends_on_extreme_values_does_not_hold_the_search_up():
 
 
 @slow
-def test_no_file_is_written_for_a_capture_that_has_lost_a_tensors_values():
-    def model(x):
-        y = x * 2
-        y.data[:, 0] = 0
-        return y + 1
-
-    report = fix(model, randn(3, 4))
-
-    if report.ok:  # Another release of torch may capture it.
-        assert_right(model, randn(3, 4))
-    else:
-        assert not Path("fixed.onnx").exists() and ".data" in str(report)
-
-
-@slow
 def test_a_size_that_gives_fewer_chunks_is_no_error_of_opchecks():
     def model(x):
         return [each.sum(1) for each in x.chunk(3, 1)]

@@ -19,7 +19,7 @@ from opcheck.fx import source, tensors
 from opcheck.judge.outcome import Differs
 from opcheck.locate import blockers
 from opcheck.locate.blockers import Blocker, Kind
-from opcheck.locate.failure import Failure, party_of
+from opcheck.locate.failure import Failure
 from opcheck.models.by_module import EagerRun, run_eagerly
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.models.model import TIMES_NODE_TIMEOUT
@@ -163,7 +163,7 @@ def failure_of(blocker: Blocker) -> Failure:
     finding = difference.finding(
         stage=blocker.stage,
         probe="example",
-        party=party_of(blocker.stage),
+        party=blocker.party,
         advice=blocker.advice,
         suspect_locations=blocker.lines,
     )

@@ -1,6 +1,15 @@
 """Every remedy of ``fix``. For each failure they are asked in this order, mildest first."""
 
-from opcheck.mend.remedies import arguments, graph, nodes, optimizer, other_exporter
+from opcheck.mend.remedies import (
+    arguments,
+    graph,
+    nodes,
+    optimizer,
+    other_exporter,
+    randomness,
+    stand_ins,
+    state,
+)
 from opcheck.mend.rewrites.remedy import rewritten_source
 from opcheck.mend.runtime import remedies as runtime
 from opcheck.mend.shipped import remedies as shipped
@@ -10,6 +19,11 @@ REMEDIES: tuple[Remedy, ...] = (
     nodes.other_translations,
     optimizer.true_shapes,
     optimizer.fewer_optimizations,
+    state.explicit_state,
+    randomness.random_ops,
+    randomness.lasting_dropout,
+    stand_ins.followed_data,
+    stand_ins.formulated_calls,
     graph.fewer_decompositions,
     graph.another_capture,
     graph.strict_capture,

@@ -45,27 +45,27 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def another_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
-    if not _is_of_capture(failure, trial):
+    if not is_of_capture(failure, trial):
         return
     assert trial.export
     build = trial.build
     leaves = [leaf for leaf in trial.export.builder.example() or () if hasattr(leaf, "shape")]
     if not build.plan.separates_inputs and len(set(map(id, leaves))) < len(leaves):
         done = "captured with a tensor of its own for each input"
-        yield _if_captured(build.planned(done, separates_inputs=True), failure, trial)
+        yield if_captured(build.planned(done, separates_inputs=True), failure, trial)
     for count, done in _DENIALS.items():
         denials = (*build.plan.while_capturing, functools.partial(_denying_the_export, count))
-        yield _if_captured(build.planned(done, while_capturing=denials), failure, trial)
+        yield if_captured(build.planned(done, while_capturing=denials), failure, trial)
 
 
 def strict_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
-    if _is_of_capture(failure, trial):
+    if is_of_capture(failure, trial):
         snippet = "torch.onnx.export(torch.export.export(..., strict=True), ...)"
         build = trial.build.planned(
             "captured with torch.export's strict=True", snippet, strict=True
         )
         cure = f"{STRICT}, and that program as the model"
-        yield _if_captured(replace(build, cure=cure), failure, trial)
+        yield if_captured(replace(build, cure=cure), failure, trial)
 
 
 def fewer_decompositions(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
@@ -104,7 +104,7 @@ def past_error(builder: Builder, plan: Plan, blocked: Blocked, tools: Tools) -> 
     return _keeping(builder, plan, lambda program: True, (), tools)
 
 
-def _is_of_capture(failure: Failure, trial: Trial) -> bool:
+def is_of_capture(failure: Failure, trial: Trial) -> bool:
     export, finding = trial.export, failure.finding
     if failure.op or not export or not export.builder.subject.is_module or trial.build.plan.strict:
         return False
@@ -113,11 +113,10 @@ def _is_of_capture(failure: Failure, trial: Trial) -> bool:
     return finding.stage in ("capture", "decomposition") and _is_replayable(failure)
 
 
-def _if_captured(build: Build, failure: Failure, trial: Trial) -> Build | Refusal:
+def if_captured(build: Build, failure: Failure, trial: Trial) -> Build | Refusal:
     assert trial.export
     trial.tools.step("Capturing again")
-    # Names differ from one capture to the next.
-    plan = replace(build.plan, kept=frozenset(), folded=frozenset())
+    plan = build.plan.captured_with()
     try:
         captured = trial.export.builder.captured(plan, unspoilt=True)
     except Blocked as blocked:

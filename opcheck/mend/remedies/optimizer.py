@@ -29,6 +29,8 @@ def fewer_optimizations(failure: Failure, trial: Trial) -> Iterator[Build | Refu
     finding, build = failure.finding, trial.build
     if failure.op or not trial.export or finding.stage in ("capture", "decomposition"):
         return
+    if finding.rule_id == rules.RANDOMNESS_LOST.id:
+        return
     if not (finding.rule_id == rules.EXPORT_FAILED.id or (failure.case and failure.compare)):
         return
     if finding.stage == "optimizer":

@@ -156,7 +156,8 @@ def _conform(like: ir.Model, dynamic_axes: Mapping[str, Any], model: ir.Model) -
 
 def _interface(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    return inputs, list(model.graph.outputs)
+    state = {f"{value.name}.next" for value in model.graph.inputs if value.is_initializer()}
+    return inputs, [value for value in model.graph.outputs if value.name not in state]
 
 
 def _kinds(interface: Sequence[Sequence[ir.Value]]) -> list[list[object]]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from opcheck.reporting.ansi import encodable
 from opcheck.reporting.sarif import objects
 from opcheck.reporting.summary import echo_of_nodes
+from opcheck.results import messages
 from opcheck.results.base import Location
 from opcheck.results.identity import fault_of, fingerprints, operator_of, place_of
 from opcheck.results.messages import plain
@@ -95,6 +96,7 @@ class _Repository:
 def _alerts(run: Run, repository: _Repository) -> Iterator[_Alert]:
     echo = echo_of_nodes(run)
     active = [r for r in run.results if r.verdict == "fail" and not r.suppression and r is not echo]
+    active = [messages.worded(part) for each in active for part in messages.each_blocker(each)]
     anywhere = (each for result in active for each in (result.location, *result.stack))
     fallback = repository.first_inside(anywhere, run.root) or repository.anchor()
     alerts: dict[object, _Alert] = {}

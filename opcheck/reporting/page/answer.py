@@ -27,8 +27,8 @@ class FirstScreen:
 def answer_of(runs: Sequence[Run], cards: Sequence[Card]) -> FirstScreen:
     status = gravest_status(run.status for run in runs)
     counting = [card for card in cards if card.counts]
-    worse = {id(group.shown) for run in runs if run.baseline for group in summary.regressions(run)}
-    regressions = [card for card in counting if id(card.result) in worse]
+    worse = {group.shown for run in runs if run.baseline for group in summary.regressions(run)}
+    regressions = [card for card in counting if card.result in worse]
     fresh = (c for c in cards if c.mark in summary.TROUBLE and c.result.change != "unchanged")
     lead = next(iter(regressions or counting), None) or next(fresh, None)
     # Where the whole model was not compared, its reason says what to do.

@@ -1,0 +1,102 @@
+"""Capturing with a stand-in for a call that torch.export loses, refuses or fixes a size in."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from opcheck.fx import source
+from opcheck.isolation.forking import isolated
+from opcheck.locate.failure import Failure
+from opcheck.mend.build import Build, Refusal
+from opcheck.mend.formulations import Formulation, formulations_for
+from opcheck.mend.remedies.graph import if_captured, is_of_capture
+from opcheck.mend.trial import Trial
+from opcheck.models.by_module import run_eagerly
+from opcheck.results import rules
+from opcheck.support.errors import root_cause
+
+
+def formulated_calls(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
+    """For the functions that the failure's error or lines name."""
+    if not is_of_capture(failure, trial):
+        return
+    assert trial.export
+    lines = failure.finding.suspect_locations or [b.line for b in trial.blockers() if b.line]
+    error = root_cause(trial.export.blocked.error) if trial.export.blocked else ""
+    named = re.findall(r"aten\._?(\w+)", error)
+    named += (name for line in lines for name in re.findall(r"torch\.(\w+)\(", line.code))
+    for name in dict.fromkeys(named):
+        if hasattr(torch, name) and (found := _formulations_of(name)):
+            patch = functools.partial(
+                mock.patch.object, torch, name, _first_that_serves(name, found)
+            )
+            patches = (*trial.build.plan.while_capturing, patch)
+            done = f"captured with torch.{name} written as {found[0].name}"
+            yield if_captured(trial.build.planned(done, while_capturing=patches), failure, trial)
+
+
+def followed_data(failure: Failure, trial: Trial) -> Iterator[Build]:
+    """A write through ``.data`` is lost, or leaves a constant without values."""
+    export, patches = trial.export, trial.build.plan.while_capturing
+    if failure.op or not (export and export.builder.subject.has_data) or following_data in patches:
+        return
+    subject, is_early = (
+        export.builder.subject,
+        failure.finding.stage in ("capture", "decomposition"),
+    )
+
+    def uses_data() -> bool:
+        with following_data() as uses, contextlib.suppress(Exception):
+            run_eagerly(subject.model, subject.arguments)
+        return bool(uses)
+
+    if is_early and failure.finding.rule_id != rules.STATE_FORGOTTEN.id and isolated(uses_data):
+        plan = trial.build.plan.captured_with(following_data)
+        yield trial.build.changed("captured with .detach() in place of .data", plan=plan)
+
+
+@contextlib.contextmanager
+def following_data() -> Iterator[list[Tensor]]:
+    """For the model's own code, ``.data`` is a view that capture follows. Gives its uses."""
+    plain: Any = torch.Tensor.data
+    uses: list[Tensor] = []
+
+    def read(tensor: Tensor) -> Any:
+        if not source.is_own(sys._getframe(1).f_code.co_filename):
+            return plain.__get__(tensor)
+        uses.append(tensor)
+        return tensor.detach()
+
+    def write(tensor: Tensor, value: Tensor) -> None:
+        if source.is_own(sys._getframe(1).f_code.co_filename):
+            uses.append(tensor.detach().copy_(value))
+        else:
+            plain.__set__(tensor, value)
+
+    with mock.patch.object(torch.Tensor, "data", property(read, write)):
+        yield uses
+
+
+def _formulations_of(name: str) -> list[Formulation]:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return [each for op in overloads for each in formulations_for(op)]
+
+
+def _first_that_serves(name: str, formulations: Sequence[Formulation]) -> Any:
+    plain = getattr(torch, name)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        for each in formulations:
+            with contextlib.suppress(NotImplementedError):
+                return each.function(*args, **kwargs)
+        return plain(*args, **kwargs)
+
+    return function
