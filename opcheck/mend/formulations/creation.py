@@ -58,8 +58,13 @@ def arange_from_zero(end: Operand, *rest: Any) -> Tensor:
 @formulates("even steps in float64", "linspace")
 def linspace(start: Operand, end: Operand, count: Size, dtype: DType, *placement: Any) -> Tensor:
     steps = _steps(count, placement[1])
-    first, last = like(start, steps), like(end, steps)
-    step = (last - first) / like(torch.sym_max(count - 1, 1), steps)
+    # PyTorch rounds the step, which shows where the values pass zero.
+    is_single = (dtype or torch.get_default_dtype()) == torch.float32
+    first, last = (
+        constant(each, torch.float32 if is_single else steps.dtype) for each in (start, end)
+    )
+    step = (last - first) / like(torch.sym_max(count - 1, 1), first)
+    first, last, step = (cast(each, steps.dtype) for each in (first, last, step))
     # Each half is counted from its own end, which is therefore exact.
     early = steps < like(torch.sym_max(count // 2, 1), steps)
     result = torch.where(
