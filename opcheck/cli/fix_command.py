@@ -53,7 +53,7 @@ def _may_help(run: Run) -> bool:
 def _needs_an_edit(finding: Finding) -> bool:
     """Of the model's own code, which ``fix`` never changes."""
     stops_capture = finding.rule_id == rules.EXPORT_FAILED.id and finding.stage == "capture"
-    return stops_capture or finding.rule_id in (rules.TRAINING_MODE.id, rules.STATE_FORGOTTEN.id)
+    return stops_capture or finding.rule_id == rules.TRAINING_MODE.id
 
 
 def _as_words(flags: CheckFlags) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opcheck.fx import source
+from opcheck.support import noise
 
 _Draw = Callable[..., Tensor]
 
@@ -77,7 +78,7 @@ def as_tensors() -> Iterator[None]:
 
 
 def as_numbers() -> contextlib.AbstractContextManager[list[str]]:
-    """For an eager run, in which the model gets the types that it always does."""
+    """For a run on the shared noise, in which the model gets the types that it always does."""
     return _drawing(lambda drawn: drawn.numpy() if drawn.dim() else drawn.item())
 
 
@@ -95,7 +96,7 @@ def _drawing(convert: Callable[[Tensor], Any]) -> Iterator[list[str]]:
 
     def standing_in(name: str, plain: Any, draw: _Draw) -> Any:
         def function(*args: Any, **kwargs: Any) -> Any:
-            if source.is_own(sys._getframe(1).f_code.co_filename):
+            if source.is_own(sys._getframe(1).f_code.co_filename) and not noise.is_fresh():
                 with contextlib.suppress(TypeError):  # Other arguments are left to Python.
                     drawn = convert(draw(*args, **kwargs))
                     made.append(name)

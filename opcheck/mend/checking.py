@@ -33,8 +33,9 @@ from opcheck.models.candidates import Host
 from opcheck.models.dynamo import DynamoRoute
 from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.subject import Subject
+from opcheck.onnx_graph import storage
 from opcheck.report import Report
-from opcheck.results import messages
+from opcheck.results import messages, rules
 from opcheck.results.base import Location
 
 
@@ -67,7 +68,7 @@ class ExportCheck:
         trial = (self._compared if build.file or build.is_traced else self._exported)(build)
         if not (build.edits and trial.file and trial.is_right):
             return trial
-        model = ir.load(trial.file)
+        model = storage.load(trial.file)
         for edit in build.edits:
             edit(model)
         inputs = tuple(Data.of(self._tools.options.inputs))
@@ -109,6 +110,7 @@ class ExportCheck:
             how = subject, route, tools.worker, record, tools.progress, kept
             checked = check_export(*how, explains=self._explains)
         failures = [each for each in checked.failures if is_worth_mending(each, tools.options)]
+        failures = failures or list(_doubts(record))
         build = replace(build, inputs=(*build.inputs, *failing_sizes(plain, failures)))
         trial = Trial(build, tools, record.report(), failures, file, Export(builder, checked))
         trial.node_changes = changes.node_changes(plan, program, builder.origins(plan))
@@ -145,6 +147,14 @@ class ExportCheck:
             report = isolated(check)
         failures = list(failures_in(report))
         return Trial(build, tools, report, failures, file if file.is_file() else None)
+
+
+def _doubts(record: RunRecord) -> Iterator[Failure]:
+    """Another build may be exact where this one differs as a tie may, or share the noise."""
+    for rule, stage in ((rules.ILL_CONDITIONED, "decomposition"), (rules.RANDOM, "capture")):
+        if any((each.scope, each.rule_id) == ("model", rule.id) for each in record.results):
+            doubt = Differs(rule, "cannot be compared")
+            yield Failure(doubt.finding(stage=stage, probe="example"), doubt)
 
 
 def failing_sizes(subject: Subject, failures: Sequence[Failure]) -> Iterator[Any]:

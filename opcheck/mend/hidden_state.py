@@ -168,7 +168,9 @@ def _flattened(model: torch.nn.Module, path: str) -> tuple[list[Tensor], contain
 
 @contextlib.contextmanager
 def _restored(model: torch.nn.Module) -> Iterator[None]:
-    holders = [h for each in model.modules() for h in (vars(each), each._buffers, each._parameters)]
+    holders: list[dict[str, Any]] = [
+        h for each in model.modules() for h in (vars(each), each._buffers, each._parameters)
+    ]
     saved = list(map(dict, holders))
     try:
         yield

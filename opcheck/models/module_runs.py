@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +10,13 @@ from enum import IntEnum
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 from opcheck.exporter.kernel_cache import forget_recurrent_kernels
 from opcheck.exporter.private import pytree
 from opcheck.exporter.steps import Arguments
-from opcheck.fx import source, tensors
+from opcheck.fx import python_draws, source, tensors
 from opcheck.fx.module_state import StateMarks, state_marks
 from opcheck.fx.same_noise import SameNoise
 from opcheck.judge import limits
@@ -147,15 +149,17 @@ class ModuleRunner:
 
     def seeded(self, conditions: Conditions, inputs: Sequence[Any], seed: int) -> Any:
         torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         with noise.fresh():
             return self.run(conditions, inputs)
 
     def with_same_noise(self, conditions: Conditions, function: Any, *arguments: Any) -> Any:
-        with SameNoise():
+        with SameNoise(), python_draws.as_numbers():
             return function(self, conditions, *arguments)
 
     def laws(self, conditions: Conditions) -> set[str]:
-        with (watching := SameNoise()):
+        with (watching := SameNoise()), python_draws.as_numbers():
             self.run(conditions, self.example)
         return watching.laws
 

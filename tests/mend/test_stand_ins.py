@@ -45,3 +45,17 @@ def test_bits_are_read_as_another_dtype():
 
     assert fix(model, randn(3, 4), export=dynamic(0)).ok
     assert_right(model, randn(5, 4) * 1e30)
+
+
+def test_float16_is_compared_with_a_rank_0_tensor_as_in_pytorch():
+    class Levels(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("limit", torch.tensor(0.1))
+
+        def forward(self, x):
+            return x.clamp(max=0.1) >= self.limit, x.max().clamp(max=0.1) == 0.1
+
+    x = randn(40).abs().half()
+    assert fix(Levels(), x).ok
+    assert_right(Levels(), x)

@@ -1,13 +1,17 @@
 """Signs, extremes and tests of values that are right on NaN, infinities and in every dtype."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from opcheck.fx import tensors
 from opcheck.mend.formulations.basics import (
     Operand,
+    as_tensor,
     cast,
+    common_dtype,
     is_infinite,
     is_negative,
     like,
@@ -16,6 +20,8 @@ from opcheck.mend.formulations.basics import (
     widened,
 )
 from opcheck.mend.formulations.registry import formulates
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @formulates("the sign bit, of negative zero too", "signbit", "prims::signbit")
@@ -67,3 +73,14 @@ def already_whole(x: Tensor) -> Tensor:
 def rsub(first: Tensor, second: Operand, alpha: Operand) -> Tensor:
     a, b, dtype = operands(first, second)
     return cast(b - a * like(alpha, a), dtype)
+
+
+def compare(first: Tensor, second: Operand, *, test: Callable[..., Tensor]) -> Tensor:
+    dtype = common_dtype(first, second)
+    require(dtype in tensors.HALVES, "16-bit floats")
+    return test(*(widened(as_tensor(each, dtype)) for each in (first, second)))
+
+
+for _op in COMPARISONS:
+    _name = "a comparison of operands that are rounded to one dtype"
+    formulates(_name, f"{_op}.Tensor", f"{_op}.Scalar", test=getattr(torch, _op))(compare)

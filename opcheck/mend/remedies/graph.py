@@ -12,6 +12,7 @@ import torch
 
 from opcheck.exporter import kept_calls
 from opcheck.exporter.private import dynamo
+from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.graph import Site
 from opcheck.fx.program import Program
@@ -23,6 +24,7 @@ from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.changes import KEPT
 from opcheck.mend.fewest import fewest
 from opcheck.mend.formulations import formulations_for
+from opcheck.mend.formulations.comparisons import COMPARISONS
 from opcheck.mend.plan import Plan
 from opcheck.mend.remedies.nodes import node_search
 from opcheck.mend.tools import Tools
@@ -77,9 +79,11 @@ def fewer_decompositions(failure: Failure, trial: Trial) -> Iterator[Build | Ref
     elif _is_replayable(failure):
         is_right = functools.partial(_passes, failure=failure)
         found = _keeping(builder, plan, is_right, failure.suspects, tools)
+    elif narrow := [s.name for s in builder.origins(plan).values() if _compares_halves(s)]:
+        found = replace(plan, kept=plan.kept.union(narrow))
     else:
         return
-    if found is None:
+    if found is None or found == plan:
         yield Refusal(KEPT, "the failure stays")
         return
     search = node_search(trial, found)
@@ -172,6 +176,12 @@ def _keeping(
 
     found = kinds[:1] if kinds and works(kinds[:1]) else fewest(kinds, works)
     return keeping(found) if found else None
+
+
+def _compares_halves(site: Site) -> bool:
+    """Type promotion compares them in float32, where PyTorch first rounds the other operand."""
+    is_comparison = site.call.family.removeprefix("aten.") in COMPARISONS
+    return is_comparison and not site.call.dtypes.isdisjoint(tensors.HALVES)
 
 
 def _is_replayable(failure: Failure) -> bool:

@@ -117,7 +117,7 @@ def _read(ends: Sequence[tuple[Part, ir.Value, ir.Value]], graph: ir.Graph) -> A
 
 def _spread(part: Part, value: ir.Value, inputs: Sequence[ir.Value], graph: ir.Graph) -> Any:
     """Zeros have to fit any batch, so they have size 1 there, and the graph expands them."""
-    sizes = {
+    sizes: dict[object, tuple[ir.Value, int]] = {
         size: (each, axis)
         for each in inputs
         for axis, size in enumerate(each.shape or ())

@@ -58,6 +58,7 @@ ELEMENTARY = [
     *cases("atan log2 log10", double("e", special=MILD)),
     *cases("clamp", T("e"), -1, 2.5),
     *cases("clamp.Tensor", T("e"), T("e"), T("e")),
+    *cases("eq.Tensor ge.Tensor", T("e", dtype=torch.float16), T(then=lambda x: x * 0 + 0.1)),
     *cases("floor", ints("e")),
     *cases("rsub.Scalar", ints("e"), 1.0),
 ]
