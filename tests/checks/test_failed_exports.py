@@ -92,7 +92,7 @@ def test_each_kind_of_blocker_in_one_function_gets_its_own_meaning():
 
     found = [blockers.from_obstacle(obstacle) for obstacle in draft.obstacles]
     expected = [
-        ("for _ in range(turns):", ".item()"),
+        ("for _ in range(turns):", "length of a loop"),
         ("if x[x > 1].numel() > 0:", "a size that depends on the data"),
         ("x = x * float(x.max())", "float()"),
         ("x = without_fake(x)", "custom op"),
