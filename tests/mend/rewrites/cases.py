@@ -409,7 +409,7 @@ def packed_gru(self, x, counts):
     return self.rnn(packed)[1][-1]
 
 
-# More of each
+# Sizes that an op assumes, values that no tensor holds, and less usual Python
 
 
 @case(lengths, TIME, table=lambda: nn.Parameter(torch.randn(1, 6, 4)))

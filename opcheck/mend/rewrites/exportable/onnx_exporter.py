@@ -3,13 +3,13 @@
 import functools
 from typing import Any
 
-from torch.onnx._internal.exporter import _constants, _ir_passes
-from torch.onnx._internal.fx.passes.type_promotion import InsertTypePromotion
-
 
 @functools.cache
 def prepare() -> None:
     """For the rest of the process, since they run after the model has. No other export changes."""
+    from torch.onnx._internal.exporter import _constants, _ir_passes
+    from torch.onnx._internal.fx.passes.type_promotion import InsertTypePromotion
+
     set_version, promote = _ir_passes._maybe_set_opset_version, InsertTypePromotion._run
 
     def with_one_version(opset_imports: dict[str, int], domain: str, version: int | None) -> None:
