@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from . import graph
+from . import graph, subgraphs
 from .forms import form_of
 from .graph import Moment, Piece, Unmergeable
 from .resized import Resized
@@ -245,7 +245,7 @@ def _tree(ways: list[_Way], depth: int, pieces: dict[_Way, Piece]) -> Piece:
     else:
         groups = ([way for way in ways if way.answers[depth] is side] for side in (True, False))
         rest, *other = (_tree(group, depth + 1, pieces) for group in groups if group)
-        rest = graph.choose(first.conditions[depth], rest, *other) if other else rest
+        rest = subgraphs.choose(first.conditions[depth], rest, *other) if other else rest
     return Piece([*first.stretches[depth], *rest.nodes], rest.outputs)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import graph
+from . import graph, subgraphs
 from .branching import assumptions, every_way, truth
 from .forms import UNSET, form_of
 from .graph import Moment, Unmergeable
@@ -207,7 +207,7 @@ class _Loop:
                 changes = self._state.undo()
             return pack(going, carried[2] + 1, self._tensors(changes))
 
-        results = graph.repeat(pack(going, as_tensor(self.first), initial), step)
+        results = subgraphs.repeat(pack(going, as_tensor(self.first), initial), step)
         return results[1], *unpack(results)
 
     def _enough_room(self, going: Tensor, initial: Sequence[Tensor]) -> Any:
@@ -219,7 +219,7 @@ class _Loop:
             longest = torch.stack(lengths).amax(0)
             return [~fits, torch.where(fits, carried[1], 4 * longest)]
 
-        return as_size(graph.repeat([as_tensor(True), as_tensor(_FIRST_ROOM)], attempt)[1])
+        return as_size(subgraphs.repeat([as_tensor(True), as_tensor(_FIRST_ROOM)], attempt)[1])
 
 
 def _growth(before: Any, after: Any) -> int | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from . import calls, graph
+from . import calls, graph, subgraphs
 from .sequences import as_size, as_tensor
 
 
@@ -93,4 +93,4 @@ def _one_direction(
 
     inputs, longest = through("ih", x), lengths.max()
     outputs = x.new_zeros(*x.shape[:2], start[0].shape[-1])
-    return graph.repeat([longest > 0, as_tensor(0), outputs, *start], step)[2:]
+    return subgraphs.repeat([longest > 0, as_tensor(0), outputs, *start], step)[2:]
