@@ -169,7 +169,8 @@ class WholeModel:
             if counts and has_room and (case.is_real or outcome.rule is not rules.RANDOM):
                 self._doubts.setdefault(outcome, case)
             return
-        self._compared_on[case.probe] = None
+        if counts or case.origin == "unusual" or judged.level != "none":
+            self._compared_on[case.probe] = None
         if isinstance(outcome, Match) and counts:
             self._is_proved = True
             if len(self.remarks) < _MOST_KEPT_OF_THE_USERS:
