@@ -87,9 +87,14 @@ def dynamo() -> Any:
     return torch._dynamo
 
 
-def jit_trace(function: Any, args: tuple[Any, ...]) -> None:
+def jit_trace(function: Any, args: tuple[Any, ...]) -> Any:
     """torch 2.16 keeps the tracer for its exporter, but under no public name."""
-    torch.jit._trace.trace(function, args, check_trace=False)
+    return torch.jit._trace.trace(function, args, check_trace=False)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dicts in which it keeps its buffers and its parameters."""
+    return module._buffers, module._parameters
 
 
 def operator_samples() -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.exporter.private import pytree
+from opcheck.exporter.private import own_tensors, pytree
 from opcheck.exporter.steps import Arguments
 from opcheck.fx import containers
 from opcheck.fx.module_state import state_marks
@@ -104,7 +104,7 @@ class WithState(torch.nn.Module):
             for path, layout in self._layouts.items():
                 owner, _, name = path.rpartition(".")
                 vars(module := self.model.get_submodule(owner))[name] = layout.rebuild(given)
-                for stored in (module._buffers, module._parameters):
+                for stored in own_tensors(module):
                     stored.pop(name, None)
             outputs = self.model(*args, **kwargs)
             later = [each for path in self._layouts for each in _flattened(self.model, path)[0]]
@@ -169,7 +169,7 @@ def _flattened(model: torch.nn.Module, path: str) -> tuple[list[Tensor], contain
 @contextlib.contextmanager
 def _restored(model: torch.nn.Module) -> Iterator[None]:
     holders: list[dict[str, Any]] = [
-        h for each in model.modules() for h in (vars(each), each._buffers, each._parameters)
+        h for each in model.modules() for h in (vars(each), *own_tensors(each))
     ]
     saved = list(map(dict, holders))
     try:

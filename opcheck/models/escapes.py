@@ -68,7 +68,7 @@ def _replayed(
         weight.requires_grad_(False)  # The trace of a function keeps them as constants.
     with warnings.catch_warnings(action="ignore"):
         own = tuple(tensors.tensors_in(list(example)))
-        trace: Any = torch.jit._trace.trace(run, own, check_trace=False)
+        trace = jit_trace(run, own)
     return tensors.tensors_in(trace(*tensors.tensors_in(list(inputs))))
 
 

@@ -212,10 +212,10 @@ def test_arguments_that_do_not_fit_are_bad_input_not_a_wrong_export():
 
 
 def test_nothing_checked_is_not_success():
-    report = check(lambda x: torch.rand_like(x), randn(3))
+    report = check(lambda x: torch.empty_like(x), randn(3))
 
     assert report.status == 4
-    assert [result.reason for result in report.results] == ["random", "random"]
+    assert {result.verdict for result in report.results} == {"bypass"}
 
 
 @pytest.mark.slow

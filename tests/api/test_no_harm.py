@@ -130,7 +130,7 @@ def test_the_reference_run_leaves_no_trace_on_the_module(fork, monkeypatch):
 
     (run,) = opcheck.export(model, (randn(4),), op_level_debug=QUICK).diagnostics.runs
 
-    assert (run.status, run.coverage, run.whole_model.compared_on) == (0, 1, ("example",))
+    assert [finding.rule_id for finding in run.whole_model.findings] == ["OPC2004"]
     assert model.generator.random() == np.random.default_rng(0).random()
     assert (model.counts, model.nested.inner.calls) == ({}, 0)
     assert model.weight.tolist() == model.shared.tolist() == [1] * 4

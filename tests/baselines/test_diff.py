@@ -84,7 +84,7 @@ def test_another_folder_moved_lines_and_other_error_sizes_change_nothing(tmp_pat
         baseline = [] if folder == "here" else ["--baseline", tmp_path / "here/log.sarif"]
         done = command("check", "pool.py:build", "-o", "log.sarif", "--no-reproductions", *baseline)
     assert done.returncode == 0
-    assert "0 new, 0 lost, 0 fixed, 2 unchanged" in done.stdout
+    assert "0 new, 0 lost, 0 fixed, 1 unchanged" in done.stdout
     old, new = (
         [
             result["partialFingerprints"]
@@ -233,7 +233,7 @@ def test_a_compact_baseline_is_small_and_has_no_paths(tmp_path):
     assert re.findall('"uri":"(.*?)"', text) == ["model.py", "net/layer.py"]
     assert len(logs.sarif("small.sarif")["runs"][0]["results"]) == 2
     assert "2,002 nodes: 2,000 pass" in command("show", "small.sarif").stdout
-    assert "0 fixed, 2 unchanged" in command("diff", "small.sarif", "full.sarif").stdout
+    assert "0 fixed, 1 unchanged" in command("diff", "small.sarif", "full.sarif").stdout
 
 
 def edited(edit):

@@ -36,7 +36,8 @@ def test_private_names_of_torch_stand_in_the_exporter_package_alone():
     found = [
         f"{file.relative_to(PROJECT)}: {name}"
         for file in files
-        if file.parent.name != "exporter"
+        # A patch brings a copy of ``exportable``, which therefore imports nothing of opcheck's.
+        if file.parent.name not in ("exporter", "exportable")
         for name in private_names(file.read_text(encoding="utf-8"))
     ]
     assert found == [], "Move these to opcheck/exporter/private.py."

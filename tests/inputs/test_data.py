@@ -32,7 +32,7 @@ class Two(torch.nn.Module):
 def cases_of(inputs):
     options = opcheck.Options(inputs=inputs)
     reference = ModuleReference(Two(), ((X[:1], Y[:1]), {}), options)
-    return list(Cases(Clues(reference, Axes([], Sizes({}), {}), [0, 1]), options).user())
+    return list(Cases(Clues(reference, Axes([], Sizes({}), {}), [0, 1], 0), options).user())
 
 
 def folder(save):

@@ -21,7 +21,7 @@ class Mixed(torch.nn.Module):
 
     def forward(self, x):
         y = self.activation(x.exp())
-        return y, torch.rand_like(x), x.abs(), x.neg()
+        return y, torch.empty_like(x), x.abs(), x.neg()
 
 
 TABLE = {
@@ -67,15 +67,15 @@ def test_kinds_levels_and_first_words(log):
 
     shown = {
         node: (results[node]["kind"], results[node]["level"], results[node]["message"]["text"][:4])
-        for node in ("exp", "rand_like", "gelu")
+        for node in ("exp", "empty_like", "gelu")
     }
     assert shown == {
         "exp": ("pass", "none", "Pass"),
-        "rand_like": ("notApplicable", "none", "Bypa"),
+        "empty_like": ("notApplicable", "none", "Bypa"),
         "gelu": ("fail", "error", "Fail"),
     }
     assert results["exp"]["locations"] == [{"physicalLocation": {"artifactLocation": {"uri": ""}}}]
-    assert results["rand_like"]["properties"]["reason"] == "random"
+    assert results["empty_like"]["properties"]["reason"] == "uninitialised"
 
 
 def test_a_fail_carries_its_context(log):

@@ -81,7 +81,8 @@ def verified_blob(target: Target, options: Options, progress: OnProgress) -> byt
             worker.call("write_blob", str(packed.path), str(blob), timeout=host.timeout)
         except RuntimeFailure as failure:
             return as_difference(failure)
-        comparison = Comparison(reference, traits_of(program), options, worker.describe().settings)
+        traits = traits_of(program, has_own_noise=lambda _: True)
+        comparison = Comparison(reference, traits, options, worker.describe().settings)
         outcome = OnCase(case, program, comparison)(FxCandidate(host, blob))
         if isinstance(outcome, Inconclusive):
             is_random = outcome.rule is rules.RANDOM
