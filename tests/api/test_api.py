@@ -215,7 +215,7 @@ def test_nothing_checked_is_not_success():
     report = check(lambda x: torch.empty_like(x), randn(3))
 
     assert report.status == 4
-    assert {result.verdict for result in report.results} == {"bypass"}
+    assert report.runs[0].whole_model.verdict == "bypass"
 
 
 @pytest.mark.slow
