@@ -55,6 +55,8 @@ class Case:
     """Padding that opcheck put in. Nobody reads the outputs at those positions."""
     sources: Sequence[Source] = ()
     """The user's inputs that it holds: one input set, unless it is ``by_row``."""
+    label: Tensor | None = None
+    """What came with them, and was not for the model."""
     by_row: bool = False
     """Whether each of the first rows of the batch is an input of its own. The rest are repeats."""
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from opcheck.reporting.ansi import is_terminal, printable
-from opcheck.support.progress import OnProgress, no_progress
+from opcheck.support.progress import STOPPABLE, OnProgress, no_progress
 
 _BAR_WIDTH = 20
 _REDRAW_SECONDS = 0.1
@@ -40,7 +40,7 @@ def progress_bar() -> Iterator[OnProgress]:
             bar = "#" * (_BAR_WIDTH * min(done, total) // total)
             draw(f"{printable(activity)} [{bar:{_BAR_WIDTH}}] {done}/{total} {now - started:.0f} s")
         else:
-            draw(f"{printable(activity)}...")
+            draw(f"{printable(activity)}..." + (f" {done:,}" if activity == STOPPABLE else ""))
 
     try:
         yield update

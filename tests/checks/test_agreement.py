@@ -2,6 +2,10 @@
 
 import itertools
 import shlex
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -152,6 +156,51 @@ def test_a_noisy_file_with_two_inputs_is_not_said_to_have_crossed_names():
     path = files.dynamic_int8(files.traced(Sum(), ONES[:2], input_names=["x", "y"]))
     report = compare(Sum(), ONES[:2], path, inputs=itertools.pairwise(ONES))
     assert report.runs[0].whole_model.rule_id == rules.ANSWERS_CHANGE.id
+
+
+@slow
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_ends_endless_inputs_with_a_log():
+    int8(Classifier())
+    Path("endless.py").write_text(
+        "import itertools, pathlib, torch\n"
+        "def inputs():\n"
+        "    for count in itertools.count():\n"
+        "        if count == 600: pathlib.Path('begun').touch()\n"
+        "        yield torch.randn(1, 16)\n"
+    )
+    words = "compare model.onnx int8.onnx --inputs endless.py:inputs --min-agreement 0.5"
+    with subprocess.Popen([sys.executable, "-m", "opcheck", *words.split()]) as process:
+        while process.poll() is None and not Path("begun").exists():
+            time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 4
+    assert opcheck.Report.load("reports/int8.sarif").runs[0].agreement.count > 300
+
+
+@slow
+def test_a_loader_with_workers_and_numbers_for_labels_is_a_regression():
+    model = nn.Sequential(Classifier(outputs=3))
+    loader = DataLoader(TensorDataset(X, samples(200, 3)), 16, shuffle=True, num_workers=1)
+    report = compare(model, EXAMPLE, int8(model), inputs=loader)
+    found = report.runs[0].agreement
+    assert report.ok and (found.measure, found.count) == ("explained variance", 200)
+
+
+@slow
+def test_boxes_are_matched_however_many_each_side_finds():
+    class Confident(Detector):
+        def forward(self, x):
+            boxes, scores, labels = (each[0] for each in super().forward(x))
+            return tuple(each[scores > 0.9] for each in (boxes, scores, labels))
+
+    torch.manual_seed(0)
+    model = Confident(packed=False)
+    free = {name: [0] for name in "abc"}
+    path = files.traced(model, (X[:1],), output_names=list(free), dynamic_axes=free)
+    report = compare(model, (X[:1],), files.dynamic_int8(path), inputs=ONES, min_agreement=0.9)
+    found = report.runs[0].agreement
+    assert report.ok and "boxes" in found.measure and "1 unmatched" in str(found.answers)
 
 
 class Detector(nn.Module):

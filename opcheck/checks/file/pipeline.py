@@ -117,8 +117,7 @@ class Examination:
         comparison, record, cases, model = self.comparison, self._record, self.cases, self.model
         self._progress("Comparing the whole file", 0, None)
         comparison.expected(cases.example)
-        stream = streamed(cases, self._progress)
-        self._locator.sample = lambda: stream.sample
+        stream = self._locator.stream = streamed(cases, self._progress)
         comparison.begin(stream.head, stream.is_long)
         if Data.of(comparison.options.inputs).is_share:
             model.count(stream)

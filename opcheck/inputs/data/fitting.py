@@ -41,6 +41,7 @@ class Fitter:
         self._batch = len(self.example[arrays[0]]) if arrays else 0
         self._batched = [at for at in arrays if len(self.example[at]) == self._batch]
         is_free = any(self.is_dynamic(at, 0) for at in self._batched)
+        self._label: Tensor | None = None
         self._fixed = 0 if is_free else self._batch
 
     def cases(self, whoever_wants: bool = False) -> Iterator[Case]:
@@ -57,7 +58,15 @@ class Fitter:
                 if sources[1:]:
                     trigger = f"inputs {first.position} to {last.position}"
                 trigger += f", {first.name}" if first.name else ""
-                yield Case("user", [leaves], "real", trigger, sources=sources, by_row=by_row)
+                yield Case(
+                    "user",
+                    [leaves],
+                    "real",
+                    trigger,
+                    sources=sources,
+                    by_row=by_row,
+                    label=self._label,
+                )
 
     def _pieces(self, wants: Callable[[range, int], bool]) -> Iterator[_Piece]:
         position, block = 0, self._fixed or 1
@@ -129,7 +138,8 @@ class Fitter:
 
     def _leaves(self, given: Any) -> list[Any]:
         given = _with_tensors(given)
-        if self.data.adapt:
+        is_replayed = isinstance(given, tuple) and len(given) == len(self.example)
+        if self.data.adapt and not is_replayed:
             given = self.data.adapt(given)
         errors = []
         for reading, caveat in self._readings(given):
@@ -160,6 +170,7 @@ class Fitter:
             # One that is just like an input is more likely another input than a label.
             if self.data.has_labels or forms.isdisjoint(map(tensors.info, given[count:])):
                 caveat = f"Each input set was cut after item {count}: the rest is taken for labels."
+                self._label = given[-1] if torch.is_tensor(given[-1]) else None
                 yield tuple(given[:count]), caveat
                 for names in self.names:
                     if count == len(names) == len(tensors.tensors_in(given[:count])):
@@ -210,7 +221,8 @@ def _with_tensors(value: Any) -> Any:
 def _like(value: Any, example: Any) -> Any:
     """A copy, since a generator may fill the same tensor again."""
     if not torch.is_tensor(example):
-        return value.item() if torch.is_tensor(value) and value.numel() == 1 else value
+        is_number = isinstance(example, int | float) and torch.is_tensor(value)
+        return value.item() if is_number and value.numel() == 1 else value
     if not isinstance(value, Tensor | int | float):
         raise InputError(f"it has a {type(value).__name__} where the example has a tensor")
     value = torch.as_tensor(value).detach()

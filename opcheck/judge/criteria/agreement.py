@@ -115,6 +115,7 @@ class Agreement(Criterion):
                         if x.shape[:1] == (case.batch,)
                     ],
                     [each[row] if at in self._batched else each for at, each in enumerate(outputs)],
+                    case.label,
                 )
                 for case, outputs in head
                 for row in range(min(case.rows, 2 * limits.ENOUGH_INPUTS))

@@ -32,8 +32,8 @@ class Traits:
     mask_inputs: Collection[int] = ()
     hints: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """What else tells what an output is, surest first: names, and the last op that computes it."""
-    vocabularies: Collection[int] = ()
-    """The numbers of rows of the tables that an input is looked up in."""
+    vocabulary: int = 0
+    """The number of tokens that it takes, if it takes any."""
     labels: Mapping[int, str] = field(default_factory=dict)
     """The names of the classes."""
 

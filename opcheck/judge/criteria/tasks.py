@@ -15,7 +15,9 @@ from opcheck.judge.measures import Boxes, Cosine, Detections, Explained, Label, 
 TOP_TOKEN = "KL and top token"
 _CLASSES = re.compile(r"logit|prob|class|label|softmax|seg|mask|\btag|\bcls")
 _FEATURES = re.compile(r"emb|hidden|feat|pool|vector|latent|present|past|state|normaliz")
-_NUMBERS = re.compile(r"regress|depth|value|coord|keypoint|image|audio|wave|flow|recon|forecast")
+_NUMBERS = re.compile(
+    r"regress|depth|box|value|coord|keypoint|image|audio|wave|flow|recon|forecast"
+)
 _KINDS = {"label": _CLASSES, "cosine": _FEATURES, "variance": _NUMBERS}
 _CACHES = re.compile(r"present|past|cache")
 _BOXES = re.compile(r"box|detect|\bdets?\b")
@@ -26,6 +28,8 @@ class Row(NamedTuple):
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
+    label: Tensor | None = None
+    """What came with the input, and was not for the model."""
 
 
 def measures_for(
@@ -53,6 +57,9 @@ def _measure(rows: Sequence[Row], at: int, traits: Traits, asked: str | None) ->
     hints = [hint.lower() for hint in (traits.names[at], *traits.hints.get(at, ()))]
     found = (each for hint in hints for each in _KINDS.values() if each.search(hint))
     told = _KINDS[asked] if asked else next(found, None)
+    if not told and (label := rows[0].label) is not None:
+        is_target = label.is_floating_point() and label.shape[1:].numel() == first.numel()
+        told = _NUMBERS if is_target and first.numel() < limits.EMBEDDING_STEP else None
     is_map = first.ndim > 2 or (first.ndim == 2 and "conv" in hints)
     axis = 0 if is_map and ("conv" in hints or len(first) <= first.shape[-1]) else -1
     width = first.shape[axis] if first.ndim else 1
@@ -61,7 +68,8 @@ def _measure(rows: Sequence[Row], at: int, traits: Traits, asked: str | None) ->
         each = "" if first.numel() == 1 else " per pixel" if first.ndim > 1 else " per token"
         is_ranked = at in traits.ranked
         return Label("top label" + ("s" if is_ranked else each), own, None, None, is_ranked)
-    if width in traits.vocabularies and not is_map and told in (None, _CLASSES) and not asked:
+    is_scores = told is _CLASSES or (not told and each)
+    if width == traits.vocabulary and is_scores and not (is_map or asked):
         return TopToken(TOP_TOKEN, own)
     is_spatial = is_map and width in (3, *(len(x) for x in rows[0].inputs if x.ndim == first.ndim))
     is_alike = is_spatial and any(_follows(first, given) for given in rows[0].inputs)

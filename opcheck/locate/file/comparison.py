@@ -154,22 +154,33 @@ def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
             at: [reference.output_names[pairing.outputs[name]], *_made_by(file, name), task]
             for at, name in enumerate(names)
         },
-        vocabularies={
-            table.shape.numpy()[0]
-            for node in file.nodes
-            if node.op_type.startswith("Gather") and node.input(1) not in file.fixed
-            for source in file.behind([node.input(0)], lambda name: False) or [node]
-            if (table := file.stored.get(source.input(0))) is not None and len(table.shape) == 2
-        },
+        vocabulary=_vocabulary(file),
         labels=labels if isinstance(labels, dict) else {},
     )
 
 
+def _vocabulary(file: OnnxFile) -> int:
+    """The rows of the largest table that an input is looked up in. A square one tells nothing."""
+    given = set(file.input_names)
+    given |= file.downstream(lambda n: n.op_type != "Shape" and bool(given.intersection(n.inputs)))
+    lookups = (n for n in file.nodes if n.op_type.startswith("Gather") and n.input(1) in given)
+    names = (
+        source.input(0)
+        for node in lookups
+        for source in file.behind([node.input(0)], lambda name: name in file.fixed) or [node]
+    )
+    shapes = [file.stored[name].shape.numpy() for name in names if name in file.stored]
+    rows, width = max((shape for shape in shapes if len(shape) == 2), default=(0, 0))
+    return rows if rows != width else 0
+
+
 def _made_by(file: OnnxFile, name: str) -> list[str]:
     """The last op that shapes an output, and the module that its name has."""
+    is_turned = False
     while node := file.producers.get(name):
-        kind = next(filter(node.op_type.__contains__, _TELLING), "")
-        if kind:
+        is_turned |= node.op_type == "Transpose"
+        if kind := next(filter(node.op_type.__contains__, _TELLING), ""):
+            kind = "" if is_turned and kind == "Conv" else kind  # Its channels come first.
             return [kind, *(part for part in re.split("[/.]", node.name)[-3:-1])]
         computed = (each for each in node.inputs if each not in file.fixed)
         name = next(computed, "")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from msgspec import structs
 from torch import Tensor
 
+from opcheck.inputs.data.stream import Stream
 from opcheck.judge import limits, snr
 from opcheck.judge.case import Case, Judged, Source
 from opcheck.judge.outcome import Differs
@@ -65,8 +66,8 @@ class FileLocator:
         self.faults: list[Fault] = []
         self.unchecked = rules.OWN_ERROR
         """Why a node that is in no stretch was not compared."""
-        self.sample: Callable[[], Sequence[Case]] = tuple
-        """Some of the user's cases, once they have been judged."""
+        self.stream = Stream((), comparison.reference)
+        """The user's cases. It keeps a sample of those that have been judged."""
         self.exclusion: Exclusion | None = None
         self.saturates = False
 
@@ -87,6 +88,8 @@ class FileLocator:
         stage = stage_of(comparison, worst, self._plain) if worst and not exact else "file"
 
         def on_a_bench(stretches: Sequence[Stretch]) -> list[Layer] | None:
+            if self.stream.was_stopped:
+                return []
             return costs.ranked_on(bench, stretches, bool(noisy), self._progress)
 
         lines: list[Location] = []
@@ -115,9 +118,9 @@ class FileLocator:
     def _bench(self, noisy: Sequence[Judged]) -> Bench:
         comparison = self._comparison
         others = [e.case for e in noisy if not (e.case.is_real or e.case.probe == "steps")]
-        others = [*([] if self.sample() else [comparison.example]), *others[:1]]
+        others = [*([] if self.stream.sample else [comparison.example]), *others[:1]]
         own = (replace(case, sources=[Source(0)]) for case in others if comparison.kind)
-        return Bench(comparison, [*self.sample(), *own])
+        return Bench(comparison, [*self.stream.sample, *own])
 
     def _advise(self, bench: Bench, is_noisy: bool) -> None:
         """A saturated sum is no fault of its node, and a wrong node is mended before all noise."""

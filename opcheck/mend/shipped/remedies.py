@@ -99,9 +99,10 @@ def grafts(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
         return
     if failure.finding.stage == "runtime" and trial.build.grafted.keys() & failure.finding.suspects:
         return  # They are the reference's nodes already.
-    if failure.difference.rule in NOISE and trial.tools.once(MEANS, list[Trial]):
-        return  # A search for the agreement has had its say.
     sides, examination = trial.shipped.sides, trial.shipped.examination
+    was_searched = trial.tools.once(MEANS, list[Trial]) and examination.comparison.agreement.decides
+    if was_searched and failure.difference.rule in NOISE:
+        return
     trial.tools.step("Exporting the reference")
     cases = [each.case for each in examination.judged]
     donor = trial.tools.once(Donor, lambda: find_donor(sides, examination.comparison, cases))
@@ -187,7 +188,9 @@ class _Grafts:
         ordered = precision.by_worth(worst_first)
         saved = self._donor.reference.file.size - self._file.size
         room = int(limits.MOST_SAVINGS_LOST * max(0, saved))
-        if comparison.agreement.decides and (bench := _bench_for(self._trial)):
+        if comparison.agreement.decides:
+            if not (bench := _bench_for(self._trial)):
+                return
             self._tools.once(MEANS, list).append(self._trial)
             budget = Budget(bench, self._tools)
 
