@@ -209,7 +209,10 @@ def _text(line: str) -> Callable[[], Raw]:
 
 def _record(line: str, name: str) -> Any:
     """A text, a pair of texts, or arrays by the names of the inputs."""
-    record = json.loads(line)
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name} is not one whole JSON value: {error.msg}.") from None
     if isinstance(record, list) and len(record) == 2 and all(type(each) is str for each in record):
         return Raw(record)
     if not isinstance(record, dict):
@@ -221,5 +224,5 @@ def _record(line: str, name: str) -> Any:
         if all(key in texts for key in keys):
             return Raw([texts[key] for key in keys])
     if not arrays:
-        raise InputError(f'{name} needs a field "text", and has {list(record)}.')
+        raise InputError(f'{name} needs a string under "text", or arrays. It has {list(record)}.')
     return {key: np.array(each) for key, each in record.items() if not isinstance(each, str)}
