@@ -1,6 +1,6 @@
 """A quantized file again, with other scales, or with some of its layers in float32."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,10 +43,14 @@ class Requantizer:
                 self.askers.setdefault(pair, []).append(unit)
         self._grids: dict[str, Grid] = {}
 
-    def with_neighbours(self, units: Sequence[Unit]) -> frozenset[Unit]:
+    def with_neighbours(self, units: Collection[Unit]) -> frozenset[Unit]:
         """A value stays quantized for as long as any node beside it is."""
         others = (other for unit in units for pair in unit.pairs for other in self.askers[pair])
         return frozenset([*units, *others])
+
+    def in_floats(self, recipe: Recipe) -> frozenset[Unit]:
+        """Where a value is no longer rounded, no node beside it can compute on integers."""
+        return self.with_neighbours(recipe.mixed) | recipe.wide
 
     def edit(self, recipe: Recipe) -> Edit:
         edit, scales = Edit(self.file), {}
@@ -59,8 +63,9 @@ class Requantizer:
             )
             scale = self._edit_pair(edit, pair, pair in dropped, is_after_wide, recipe)
             scales |= {each.outputs[0]: scale for each in pair.dequantizes}
+        in_floats = self.in_floats(recipe)
         for unit in self.units:
-            if unit in recipe.wide or unit in recipe.mixed or dropped.intersection(unit.pairs):
+            if unit in in_floats:
                 self._to_floats(edit, unit, unit in recipe.wide)
             elif recipe.per_channel or recipe.ranges or recipe.weights != "as they are":
                 self._to_integers(edit, unit, recipe, scales.get(unit.node.input(0)))

@@ -60,7 +60,7 @@ def test_a_noisy_file_that_keeps_its_answers_passes_and_is_told_to_exclude_nothi
     assert not flips(model, path, clear) and fails(compare(model, EXAMPLE, path))
 
     report = compare(model, EXAMPLE, path, inputs=list(clear))
-    assert report.ok and not fails(report) and report.runs[0].agreement.worst == ()
+    assert files.is_clean(report) and report.runs[0].agreement.worst == ()
     assert "too few inputs to be sure" in str(report) and "nodes_to_exclude" not in str(report)
 
 
@@ -80,7 +80,7 @@ def test_a_loader_is_counted_by_its_samples_without_its_labels_at_the_files_fixe
 def test_the_users_limit_and_metric_replace_the_built_in_ones():
     model = Classifier(outlier=60)
     path = int8(model)
-    assert not fails(compare(model, EXAMPLE, path, inputs=ONES, min_agreement=0.5))
+    assert files.is_clean(compare(model, EXAMPLE, path, inputs=ONES, min_agreement=0.5))
 
     def near(actual, expected):
         return float((actual - expected).abs().max() < 0.5)

@@ -118,7 +118,9 @@ BAD = {
     "are empty": lambda: iter(()),
     "no file or folder": lambda: "nothing.npz",
     "holds no inputs": lambda: ".",
-    "a.jsonl:2 is not one whole JSON": lambda: saved("a.jsonl", lambda n: Path(n).write_text("\n{")),
+    "a.jsonl:2 is not one whole JSON": lambda: saved(
+        "a.jsonl", lambda n: Path(n).write_text("\n{")
+    ),
     "need an hf: target": lambda: saved("a.txt", lambda name: Path(name).write_text("Fine.")),
 }
 

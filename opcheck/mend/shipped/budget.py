@@ -22,6 +22,7 @@ MEANS = "kept as narrow as the agreement allows"
 _MOST_PROPOSALS = 3
 _BETTER_DB = 2
 """A file that fails on the unseen inputs is followed by one with this much less noise."""
+_LEAST_GAIN_DB = 0.1
 _MOST_CALIBRATED = 128
 
 Key = TypeVar("Key")
@@ -95,7 +96,8 @@ class Requantizing:
         budget, units = self._budget, self._bench.units
         self._tried(self._cured)
         for cure in self._cures:
-            if self._tried(cured := cure(self._cured)).grade > self._tried(self._cured).grade:
+            gain = self._tried(cured := cure(self._cured)).grade - self._tried(self._cured).grade
+            if gain > _LEAST_GAIN_DB:
                 self._cured = cured
                 if budget.reaches(self._tried(cured)):
                     return cured
@@ -125,7 +127,9 @@ class Requantizing:
         def edit() -> Edit | None:
             return None if recipe == Recipe() else self._bench.requantizer.edit(recipe)
 
-        return self._budget.tried(recipe, edit, label_of(recipe))
+        return self._budget.tried(
+            recipe, edit, _label(recipe, len(self._bench.requantizer.in_floats(recipe)))
+        )
 
     def _cheap_cures(self) -> Iterator[Callable[[Recipe], Recipe]]:
         bench = self._bench
@@ -168,8 +172,8 @@ def cheap_cures_in(recipe: Recipe) -> Sequence[tuple[str, str]]:
     return [(done, argument) for is_used, done, argument in cures if is_used]
 
 
-def label_of(recipe: Recipe) -> str:
+def _label(recipe: Recipe, in_floats: int) -> str:
     words = [done.partition(",")[0] for done, _ in cheap_cures_in(recipe)]
-    words += [f"float32 arithmetic in {len(recipe.mixed)} of the layers"] * bool(recipe.mixed)
+    words += [f"float32 arithmetic in {in_floats} of the layers"] * bool(recipe.mixed)
     words += [f"float32 weights in {len(recipe.wide)}"] * bool(recipe.wide)
     return f"with {', '.join(words)}" if words else "as it is"

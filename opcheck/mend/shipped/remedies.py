@@ -75,7 +75,8 @@ def other_scales(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
         )
         edit, made = bench.requantizer.edit(recipe), [*trial.changes, *cheap]
         edit.save(path := trial.tools.new_path())
-        for done, units in ((_MIXED, recipe.mixed - recipe.wide), (_WIDENED, recipe.wide)):
+        mixed = bench.requantizer.in_floats(recipe) - recipe.wide
+        for done, units in ((_MIXED, mixed), (_WIDENED, recipe.wide)):
             nodes = [unit.node for unit in bench.units if unit in units]
             groups = [nodes] if nodes[_MOST_TOLD_APART:] else [[node] for node in nodes]
             made += (_change(trial, done, group, is_one_place=not group[1:]) for group in groups)
