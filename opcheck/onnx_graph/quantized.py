@@ -113,7 +113,8 @@ def _pairs(file: OnnxFile) -> Iterator[Pair]:
 def _dequantized(file: OnnxFile, node: Node) -> Iterator[tuple[int, Weight]]:
     for slot in range(len(node.raw.inputs)):
         if (maker := file.producers.get(node.input(slot))) and maker.op_type == "DequantizeLinear":
-            attributes, names = maker.raw.attributes, map(maker.input, range(3))
+            attributes = maker.raw.attributes
+            names = maker.input(0), maker.input(1), maker.input(2)
             layout = attributes.get_int("axis", 1), attributes.get_int("block_size", 0)
             if weight := _weight(file, node, slot, *names, *layout):
                 yield slot, weight

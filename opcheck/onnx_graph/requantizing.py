@@ -53,7 +53,7 @@ class Requantizer:
         return self.with_neighbours(recipe.mixed) | recipe.wide
 
     def edit(self, recipe: Recipe) -> Edit:
-        edit, scales = Edit(self.file), {}
+        edit, scales = Edit(self.file), dict[str, Array]()
         dropped = {pair for unit in recipe.mixed for pair in unit.pairs}
         dropped |= {pair for pair, askers in self.askers.items() if recipe.wide.issuperset(askers)}
         for pair in self.askers:

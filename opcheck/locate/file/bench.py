@@ -77,7 +77,7 @@ class Bench:
         return Requantizer(self._file, self.units)
 
     @cached_property
-    def few(self) -> list[Case]:
+    def few(self) -> Sequence[Case]:
         """As many as each layer can be run on alone. A power of 2, so that it rarely varies."""
         first = self.cases[0]
         seconds = self.comparison.reference.answer(first).seconds * (1 + len(self.units))
@@ -204,5 +204,7 @@ class Bench:
                 pool.write(bytes(-pool.tell() % _PAGE))
                 place = self._pool.name, pool.tell(), tensor.nbytes, tensor.dtype
                 pool.write(tensor.tobytes())
-            self._pooled[name] = ir.ExternalTensor(*place, shape=tensor.shape, name=name)
+            self._pooled[name] = ir.ExternalTensor(
+                *place, shape=ir.Shape(tensor.shape.numpy()), name=name
+            )
         return self._pooled[name]

@@ -169,7 +169,7 @@ def _vocabulary(file: OnnxFile) -> int:
         for node in lookups
         for source in file.behind([node.input(0)], lambda name: name in file.fixed) or [node]
     )
-    shapes = [file.stored[name].shape.numpy() for name in names if name in file.stored]
+    shapes = [tuple(file.stored[name].shape.numpy()) for name in names if name in file.stored]
     rows, width = max((shape for shape in shapes if len(shape) == 2), default=(0, 0))
     return rows if rows != width else 0
 

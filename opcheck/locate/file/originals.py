@@ -32,7 +32,10 @@ def _originals(weight: Weight, reference: Reference, gains: Sequence[Array]) -> 
     rounded, step = weight.rounded(few), np.broadcast_to(weight.scale, shape)[few]
     folded = (gain for gain in gains if weight.axis is not None and len(gain) == shape[weight.axis])
     others = [at for at in range(len(shape)) if at != weight.axis]
-    factors = [np.float32(1), *(np.expand_dims(gain, others) for gain in folded)]
+    factors: list[Array] = [
+        np.ones((), np.float32),
+        *(np.expand_dims(gain, others) for gain in folded),
+    ]
     for held in itertools.chain(alike, turned if len(shape) == 2 else ()):
         for factor in factors:
             sample = held[few] * np.broadcast_to(factor, shape)[few]

@@ -62,7 +62,7 @@ def other_scales(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
         return
     if not bench.explains_the_noise:
         return
-    trial.tools.once(MEANS, list).append(trial)
+    trial.tools.once(MEANS, list[Trial]).append(trial)
     budget = Budget(bench, trial.tools)
     search = Requantizing(budget, trial.tools)
     for recipe in budget.proposals(search.search, search.room):
@@ -192,7 +192,7 @@ class _Grafts:
         if comparison.agreement.decides:
             if not (bench := _bench_for(self._trial)):
                 return
-            self._tools.once(MEANS, list).append(self._trial)
+            self._tools.once(MEANS, list[Trial]).append(self._trial)
             budget = Budget(bench, self._tools)
 
             def tried(count: int) -> Tried:
