@@ -26,13 +26,19 @@ class Unrounded:
         self._twins: WeakKeyDictionary[Any, dict[torch.dtype, Tensor]] = WeakKeyDictionary()
 
     def __call__(self, call: Call) -> Any:
-        exact = None
+        exact, is_moved = None, False
         if _has_twin(call):
             # An op may lack a double kernel, and a sparse or nested tensor has no plain storage.
             with contextlib.suppress(Exception):
-                exact = float64.run_in_double(call.map_arguments(self._read), [])
+                wide = call.map_arguments(self._read)
+                pairs = zip(tensors.tensors_in((wide.args, wide.kwargs)), call.inputs, strict=True)
+                is_moved = any(bool((twin != own).any()) for twin, own in pairs)
+                exact = float64.run_in_double(wide, [])
         output = plainly(call)
-        return output if exact is None else pytree.tree_map(self._written, output, exact)
+        # A choice on values that nothing has rounded has one right answer, as in `x == 0.1`.
+        if exact is None or not (is_moved or any(map(tensors.is_inexact, tensors.leaves(output)))):
+            return output
+        return pytree.tree_map(self._written, output, exact)
 
     def _read(self, value: Any) -> Any:
         """Always a copy, since the op may write to it."""

@@ -72,6 +72,13 @@ def test_the_first_run_rounds_nothing_on_the_way_but_shows_the_model_its_own_dty
     assert runs_of(total, x)[0].tolist() == [1, 1 + 25 * 2**-10]
 
 
+def test_no_run_flips_a_choice_on_the_inputs_themselves():
+    x = torch.tensor([0.1, 0.3], dtype=torch.float16)
+
+    assert all(runs_of(lambda x: x[0] == 0.1, x))
+    assert not all(runs_of(lambda x: (x / 3)[0] == (x / 3)[0].item(), x))
+
+
 def test_ties_and_stale_memory_change():
     winners = runs_of(lambda x: x.topk(1).indices.item(), torch.ones(5))
     firsts = runs_of(lambda x: x.argsort()[0].item(), torch.ones(5))
