@@ -132,6 +132,15 @@ def rounds(family: str) -> bool:
     return is_foreign or rounds_freely(family) or family in _ARITHMETIC
 
 
+def is_exact_copy(call: Call) -> bool:
+    """Whether a cast goes to a type that holds every value of its source."""
+    if call.family != "aten._to_copy" or not call.inputs[0].is_floating_point():
+        return False
+    source: torch.dtype = call.inputs[0].dtype
+    target: torch.dtype = call.kwargs.get("dtype") or source
+    return target == source or target.itemsize > source.itemsize
+
+
 def tail_scale(family: str, first_input: Any) -> Any:
     """What a runtime's absolute error on this op is proportional to."""
     return first_input.abs() if family in _GATED else float(family in _FLAT_TAILED)

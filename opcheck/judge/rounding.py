@@ -74,7 +74,7 @@ class Disturbance:
     def _computed(self, call: Call, family: str) -> Any:
         if self._direction and op_traits.may_break_ties(call):
             return self._break_ties(call)
-        if not call.args or not op_traits.rounds(family):
+        if not call.args or not op_traits.rounds(family) or op_traits.is_exact_copy(call):
             return pytree.tree_map(self._stored, plainly(call))
         call = call.map_arguments(self._stored)
         first, *others = call.args

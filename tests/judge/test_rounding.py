@@ -75,7 +75,7 @@ def test_the_first_run_rounds_nothing_on_the_way_but_shows_the_model_its_own_dty
 def test_no_run_flips_a_choice_on_the_inputs_themselves():
     x = torch.tensor([0.1, 0.3], dtype=torch.float16)
 
-    assert all(runs_of(lambda x: x[0] == 0.1, x))
+    assert all(runs_of(lambda x: x.to(copy=True)[0] == 0.1, x))
     assert not all(runs_of(lambda x: (x / 3)[0] == (x / 3)[0].item(), x))
 
 
