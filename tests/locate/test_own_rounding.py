@@ -15,6 +15,7 @@ from opcheck.judge.criteria.criterion import Traits, Trial
 from opcheck.judge.criteria.snr import Snr
 from opcheck.results import rules
 from tests import files
+from tests.data import Classifier, samples
 from tests.files import compare, traced
 from tests.support import Function, fails, randn
 
@@ -192,6 +193,13 @@ def test_the_limit_holds_at_other_sizes_but_is_lower_for_a_repeated_text(dtype, 
 
     criterion.observe(judged(4, "real", 0.08))
     assert judged(9, "derived", off).level == level
+
+
+@slow
+def test_a_layer_that_leaves_nothing_of_its_signal_is_costly_and_no_later_one_is_wrong():
+    model, args = Classifier(2000), (samples(8, 1, 16),)
+    [fail] = fails(compare(model, args, files.dynamic_int8(traced(model, args))))
+    assert (fail.module, fail.rule_id) == ("layers.1", rules.COSTLY_LAYER.id)
 
 
 @slow

@@ -155,6 +155,13 @@ class Resync:
         same = [each.root for each in lineage.sources if each.root in estimates and not match]
         same = same if len(lineage.sources) == 1 and lineage.depth <= 2 and not own else []
         roots = [*alike[:_MOST_BY_LIKENESS], *nearest[:_MOST_BY_DISTANCE], *same]
+        # Where nothing is left of a value, a later layer's may be more like it by chance.
+        roots.sort(
+            key=lambda root: (
+                layers_before(root, walk.claimed) > max(own, 1)
+                and estimates.get(root, 1) > limits.NEAR_AFTER_A_FAULT
+            )
+        )
         for root in dict.fromkeys(roots):
             yield from self._in_shapes(name, root, real.shape, lineage)
 

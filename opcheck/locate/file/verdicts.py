@@ -54,8 +54,15 @@ def node_results(
             principal = stretch.principal if stretch.principal in nodes else nodes[-1]
             fields = {"module": stretch.module, "location": stretch.location or origin}
             results.append((principal.place, _quiet(stretch, **names(nodes, principal), **fields)))
+    opened = {stretch.principal.holder for stretch in inner}
+    # A loop that could not be opened was compared as a whole, and all of its body with it.
+    whole = {node for node in taken if node.op_type != "If" and node not in opened}
     for graph, node in subgraphs.all_nodes(file):
-        if node not in taken and not graph.fixed.issuperset(node.outputs):
+        if (
+            node not in taken
+            and node.holder not in whole
+            and not graph.fixed.issuperset(node.outputs)
+        ):
             fields = {"module": provenance.module_of(node), "location": origin}
             bypass = messages.bypassed(unchecked, "node", **names([node], node), **fields)
             results.append((node.place, bypass))
