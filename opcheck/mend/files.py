@@ -29,6 +29,7 @@ from opcheck.mend.trial import Shipped, Trial, failures_in, worst
 from opcheck.onnx_graph.editing import Edit
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
+from opcheck.results import rules
 from opcheck.support.progress import OnProgress
 
 
@@ -100,7 +101,9 @@ def _check(sides: Sides, tools: Tools, build: Build) -> Trial:
         record.agreement = structs.replace(record.agreement, is_unseen=True)
     report = record.report(precision=precision)
     shipped = Shipped(sides, file, examination, parts)
-    trial = Trial(build, tools, report, list(failures_in(report)), file.path, shipped=shipped)
+    # The format comes first, since all else was found in a copy that the runtime reads.
+    failures = sorted(failures_in(report), key=lambda f: f.finding.rule_id != rules.UNREADABLE.id)
+    trial = Trial(build, tools, report, failures, file.path, shipped=shipped)
     if not examination.judged[0].failure:
         comparison = examination.comparison
         feeds = comparison.pairing.feeds(comparison.example.inputs)

@@ -55,9 +55,9 @@ CASES = {
     ],
     "webgpu": [
         (lambda x: x.logsumexp(1), X * 100),
-        (lambda x: F.pad(x, (1, 2), "circular"), X),
+        (lambda x: F.pad(x, (-1, 2, 2, -1), "circular"), X[None]),
         (lambda x: F.max_pool2d(x, 2, return_indices=True)[1], X),
-        (lambda x: F.adaptive_max_pool3d(x, 1, return_indices=True)[1], X[None]),
+        (lambda x: F.max_pool3d(x, 2, return_indices=True)[1], X[None]),
         (lambda x: F.conv_transpose3d(x, x), X[None, None]),
         (lambda x: x @ x.T, torch.ones(3, 0)),
         (lambda x: x.amax(0), torch.ones(2, 0, 2)),
@@ -70,9 +70,9 @@ CASES = {
         (lambda x: F.interpolate(x, size=7, mode="linear"), X),
         (lambda x: F.interpolate(x, scale_factor=2.0), X[None, None]),
         (lambda x: F.interpolate(x, size=3, mode="trilinear"), X[None, None]),
-        (lambda x: F.pad(x, (1, 2, 2, 1), "circular"), X[None]),
+        (lambda x: F.pad(x, (-1, 2, 2, -1), "circular"), X[None]),
         (lambda x: F.max_pool1d(x, 2, return_indices=True)[1], X),
-        (lambda x: F.adaptive_max_pool3d(x, 1, return_indices=True)[1], X[None]),
+        (lambda x: F.max_pool3d(x, 2, return_indices=True)[1], X[None]),
         (lambda x: F.fold(x, (3, 3), 2), randn(1, 8, 4)),
         (lambda x: x.softmax(0), WIDE),
         (lambda x: torch.view_as_real(x.stft(4, return_complex=True)), randn(16)),
@@ -122,7 +122,7 @@ def right_in_a_plain_script(name, file, model, inputs, **changed):
 @pytest.mark.parametrize("name", CASES)
 def test_ten_are_named_at_their_line_and_seven_mended(name):
     functions, inputs = zip(*CASES[name], strict=True)
-    model = Each(functions).eval()
+    model, inputs = Each(functions).eval(), tuple(x.clone() for x in inputs)
     options = opcheck.Options(
         **on(name), probes=["example"], reproductions=False, keep_partial_fix=True
     )
@@ -137,7 +137,7 @@ def test_ten_are_named_at_their_line_and_seven_mended(name):
 
     left = {result.location.line for result in fails(report)}
     after = list(right_in_a_plain_script(name, "fixed.onnx", model, inputs))
-    print(f"{name}: {sum(after)} of 10 mended\n{report}")
+    print(f"{name}: {sum(after)} of 10 mended", after)
     assert after == [line not in left for line in lines], report
     assert sum(after) >= 7
 
@@ -146,6 +146,7 @@ def test_a_file_that_was_mended_for_the_web_is_right_in_chromium(request):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("no chromium on the PATH")
     functions, inputs = zip(*(CASES["web"][at] for at in (0, 2, 8)), strict=True)
+    inputs = tuple(x.clone() for x in inputs)
     model, options = Each(functions).eval(), opcheck.Options(**on("web"))
     torch.onnx.export(model, inputs, "plain.onnx", verbose=False)
     assert opcheck.fix(model, inputs, "fixed.onnx", options=options, external_data=False).ok

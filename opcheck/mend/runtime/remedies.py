@@ -36,7 +36,7 @@ def counting(trial: Trial) -> list[Failure]:
 def readable_format(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     """A shipped file gets it first. An export gets it last, since it is only a file after that."""
     asked = [each for each in trial.failures if each.finding.rule_id == rules.UNREADABLE.id]
-    if not (asked and trial.file) or failure is not (trial.failures if trial.shipped else asked)[0]:
+    if not (asked and trial.file) or failure is not asked[0]:
         return
     if trial.export and any(
         each.finding.rule_id != rules.UNREADABLE.id for each in counting(trial)
