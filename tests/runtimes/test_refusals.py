@@ -67,7 +67,7 @@ CASES = {
     ],
     "opencv": [
         (lambda x: F.interpolate(x, scale_factor=2.0), X),
-        (lambda x: F.interpolate(x, size=7, mode="linear"), X),
+        (lambda x: F.interpolate(x, scale_factor=1.5, mode="linear"), X),
         (lambda x: F.interpolate(x, scale_factor=2.0), X[None, None]),
         (lambda x: F.interpolate(x, size=3, mode="trilinear"), X[None, None]),
         (lambda x: F.pad(x, (-1, 2, 2, -1), "circular"), X[None]),
@@ -111,6 +111,7 @@ def right_in_a_plain_script(name, file, model, inputs, **changed):
     ends = zip(whole.graph.input, whole.graph.output, inputs, model(*inputs), strict=True)
     for at, (start, end, x, expected) in enumerate(ends):
         part = onnx.utils.Extractor(whole).extract_model([start.name], [end.name])
+        part.graph.initializer.extend(t for t in whole.graph.initializer if t.name == end.name)
         part.MergeFrom(onnx.ModelProto(**changed))
         onnx.save(part, path := f"{Path(file).stem}_{at}")
         np.savez(f"{path}.npz", **{start.name: x.numpy()})
