@@ -67,7 +67,7 @@ CASES = {
     ],
     "opencv": [
         (lambda x: F.interpolate(x, scale_factor=2.0), X),
-        (lambda x: F.interpolate(x, scale_factor=1.5, mode="linear"), X),
+        (lambda x: F.embedding_bag(torch.arange(3), x, torch.arange(2)), X[0]),
         (lambda x: F.interpolate(x, scale_factor=2.0), X[None, None]),
         (lambda x: F.interpolate(x, size=3, mode="trilinear"), X[None, None]),
         (lambda x: F.pad(x, (-1, 2, 2, -1), "circular"), X[None]),
