@@ -133,6 +133,7 @@ def test_ten_are_named_at_their_line_and_seven_mended(name):
     assert before == [False] * 10, "the runtime has mended some of these"
     lines = [function.__code__.co_firstlineno for function in functions]
     assert sorted({result.location.line for result in fails(report)}) == lines, report
+    assert name != "opencv" or {result.stage for result in fails(report)} == {"runtime"}
 
     report = opcheck.fix(model, inputs, "fixed.onnx", options=options)
 

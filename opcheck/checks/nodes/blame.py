@@ -1,5 +1,6 @@
 """Whose fault a node's failure is: ONNX's checker and reference evaluator decide."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,11 +14,11 @@ from opcheck.judge import limits
 from opcheck.judge.compare import align, magnitudes, outside_tolerance
 from opcheck.judge.excuses import Excuse
 from opcheck.judge.node import NodeCase, judge_node
-from opcheck.judge.outcome import MATCH, Differs, Inconclusive
+from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match
 from opcheck.locate.failure import Failure, party_of
 from opcheck.models.dynamo import REFERENCE_SECONDS, SIDES_WITH_PYTORCH
 from opcheck.results import rules
-from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.runtimes.protocol import PYTHON, RuntimeFailure
 from opcheck.support.errors import one_line
 
 _UNDECIDED = "ONNX's checker and reference evaluator could not tell translation from runtime"
@@ -44,6 +45,8 @@ class Blame:
         if key not in self._known:
             # Only the first case is kept, since each holds activations.
             opinion = self._second_opinion(case, difference) if case else _Opinion("translation")
+            if case and opinion.stage == "translation" and self._is_right_in_plain(case):
+                opinion = _Opinion("runtime", "It is right in plain ONNX Runtime on the CPU.")
             self._known[key] = opinion, case
         opinion, case = self._known[key]
         shown = difference
@@ -63,6 +66,19 @@ class Blame:
             translation=_name_of(own) if is_own else "",
         )
         return Failure(finding, difference, case=case, op=call.op)
+
+    def _is_right_in_plain(self, case: NodeCase) -> bool:
+        """The reference evaluator has gaps and faults too, which must not clear another runtime."""
+        runner, lowered = self._runner, self._runner.lowered(case.call)
+        is_own = runner.worker.runtime in ("onnxruntime", "reference")
+        if (is_own and PYTHON not in runner.options.runtime_settings) or not isinstance(
+            lowered, Lowered
+        ):
+            return False
+        with contextlib.suppress(RuntimeFailure):
+            plain = runner.execute(lowered, case.values, "onnxruntime")
+            return isinstance(judge_node(case, plain), Match)
+        return False
 
     def _second_opinion(self, case: NodeCase, difference: Differs) -> _Opinion:
         runner, lowered = self._runner, self._runner.lowered(case.call)
