@@ -1,6 +1,6 @@
 """What is worth its cost only once something has failed: exact lines, and the sizes that work."""
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.whole_model import WholeModel
 from opcheck.fx import source
 from opcheck.inputs.cases import Cases
@@ -14,7 +14,7 @@ from opcheck.runtimes.registry import OPENVINO_FX
 
 
 def explain(
-    subject: Subject, nodes: Examination, model: WholeModel | None, cases: Cases | None
+    subject: Subject, nodes: NodeExamination, model: WholeModel | None, cases: Cases | None
 ) -> None:
     """Sharpens the stacks of the nodes at fault, and rewrites the whole model's failures."""
     failures, options = model.failures if model else [], nodes.options

@@ -10,7 +10,7 @@ from opcheck.checks import pitfalls
 from opcheck.checks.agreement import enter_agreement
 from opcheck.checks.explain import explain
 from opcheck.checks.nodes.activations import walk
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.nodes.verdicts import Verdicts
@@ -27,7 +27,7 @@ from opcheck.inputs.data.stream import Stream
 from opcheck.inputs.program_axes import DynamicAxes
 from opcheck.inputs.state import Ends
 from opcheck.inputs.symbols import Sizes
-from opcheck.isolation.snapshot import Pristine
+from opcheck.isolation.snapshot import Unchanged
 from opcheck.judge import limits, op_traits
 from opcheck.judge.case import Case
 from opcheck.judge.outcome import Differs, Inconclusive
@@ -61,7 +61,7 @@ class Checked:
     subject: Subject
     route: Route | None = None
     """None if there is no graph."""
-    nodes: Examination | None = None
+    nodes: NodeExamination | None = None
     axes: DynamicAxes | None = None
     failures: list[Failure] = field(default_factory=list)
     """Those of each failing node, then those of the whole model."""
@@ -73,18 +73,18 @@ def check_export(
     worker: Worker,
     record: RunRecord,
     progress: OnProgress = no_progress,
-    pristine: Pristine | None = None,
+    unchanged: Unchanged | None = None,
     *,
     made_up_inputs: bool = True,
     explains: bool = True,
 ) -> Checked:
     """Run this under ``torch.no_grad()``, apart from the user's process.
 
-    The nodes come first, since the export may still be running. ``pristine`` holds the module as
+    The nodes come first, since the export may still be running. ``unchanged`` holds the module as
     it was before the export. Without ``explains``, no time goes on exact lines or size patterns.
     """
     pipeline = _Pipeline(subject, route, worker, record, progress, made_up_inputs)
-    return pipeline.run(pristine, explains and made_up_inputs)
+    return pipeline.run(unchanged, explains and made_up_inputs)
 
 
 class _Pipeline:
@@ -104,12 +104,14 @@ class _Pipeline:
         self._made_up_inputs = made_up_inputs
         self._program = route.program
         self._probes = record.options.probes
-        self._nodes = Examination(self._program, NodeRunner(route, worker, record.options), record)
+        self._nodes = NodeExamination(
+            self._program, NodeRunner(route, worker, record.options), record
+        )
         self._axes = DynamicAxes(self._program, subject.declared_dims)
         self._module_error = ""
         self._walked: list[Case] = []
 
-    def run(self, pristine: Pristine | None, explains: bool) -> Checked:
+    def run(self, unchanged: Unchanged | None, explains: bool) -> Checked:
         record, nodes = self._record, self._nodes
         record.graph = describe_program(self._program)
         self._progress("Translating nodes", 0, None)
@@ -117,7 +119,7 @@ class _Pipeline:
 
         reference, cases, stream, made_up = None, None, None, list[Case]()
         with record.guard("checking the nodes on real inputs"):
-            if reference := self._reference(pristine):
+            if reference := self._reference(unchanged):
                 clues = ProgramClues(reference, self._program, self._axes, record.options)
                 stream = self._walk_real_inputs(maker := Cases(clues, record.options))
                 cases = maker
@@ -166,7 +168,7 @@ class _Pipeline:
         failures += self._conclude(model, cases, failure, failures)
         return Checked(self._subject, self._route, nodes, self._axes, failures)
 
-    def _reference(self, pristine: Pristine | None) -> ModuleReference | None:
+    def _reference(self, unchanged: Unchanged | None) -> ModuleReference | None:
         subject, program, options = self._subject, self._program, self._record.options
         arguments = subject.arguments
         if arguments is None or not program.has_weights or not tensors.has_data(arguments):
@@ -174,7 +176,7 @@ class _Pipeline:
         why = "the module is not kept"
         if subject.is_module and self._made_up_inputs:
             select = program.onnx_outputs
-            reference = ModuleReference(subject.model, arguments, options, pristine, select)
+            reference = ModuleReference(subject.model, arguments, options, unchanged, select)
             if traits_of(program).noisy:
                 reference.share_noise()
             try:

@@ -43,7 +43,7 @@ def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -
     if first is None or not first.made:
         return Ways()
     torch.default_generator.manual_seed(seed % 2**63)
-    search = _Search(decide, first, only_settings)
+    search = _BranchSearch(decide, first, only_settings)
     # What is found is varied in turn, since one branch may lie inside another.
     for start in itertools.chain([example], search.found):
         for inputs in itertools.chain(search.varied(start), search.pushed(start)):
@@ -53,7 +53,7 @@ def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -
     return search.ways()
 
 
-class _Search:
+class _BranchSearch:
     def __init__(self, decide: Decide, first: Decisions, only_settings: bool) -> None:
         self._decide, self._only_settings = decide, only_settings
         self._seen: dict[tuple[Place, int], set[bool | float]] = defaultdict(set)

@@ -16,7 +16,7 @@ from opcheck.inputs.state import Ends
 from opcheck.isolation.forking import isolated
 from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
-from opcheck.models.hub.as_file import AsFile, FilePart, Role, Slot, has_encoder, prompt_of
+from opcheck.models.hub.as_file import AsFile, CacheSlot, FilePart, Role, has_encoder, prompt_of
 from opcheck.models.hub.loading import tokenizer_of
 from opcheck.models.loop import Course, Loop, drawn_like
 from opcheck.models.module_reference import ModuleReference
@@ -80,7 +80,7 @@ class Generation(Courses):
     def loop(self) -> Loop:
         part, roles, example = self._part, self._roles, self._example.inputs
         given = [part.outputs[name] for name in self._reference.output_names]
-        fed = [r for r in given if isinstance(r, Slot) and r in roles and part.kind != "first"]
+        fed = [r for r in given if isinstance(r, CacheSlot) and r in roles and part.kind != "first"]
         links = {given.index(role): roles.index(role) for role in fed}
         dynamic = {
             (at, axis): _ANY_SIZE

@@ -15,7 +15,9 @@ Request = tuple[Any, ...]
 """A top-level function, and the arguments that it takes after the value."""
 
 
-class Pristine(Protocol):
+class Unchanged(Protocol):
+    """A value that each call finds as it first was, whatever earlier calls did to it."""
+
     def call(self, *request: Any, limits: tuple[float, float] | None = None) -> Any:
         """``limits`` are seconds and gigabytes. Raises what the function does, or ``Died``."""
 

@@ -19,7 +19,7 @@ from opcheck.locate.failure import Failure, changed
 from opcheck.mend.build import Build, Refused
 from opcheck.mend.builder import Blocked, Builder
 from opcheck.mend.checking import ExportCheck, failing_sizes, plain_modes
-from opcheck.mend.loop import Loop
+from opcheck.mend.loop import MendingLoop
 from opcheck.mend.remedies import arguments, graph, other_exporter, switches
 from opcheck.mend.tools import Tools
 from opcheck.mend.trial import Export, Remedy, Trial
@@ -96,7 +96,7 @@ def _find_cure(
         first = Trial(build, tools, record.report(), failures[:1], export=export)
         first.blockers = lambda: blockers
         with plain_modes():
-            return Loop(first, remedies, only_if_right).mend(most_steps=1).build.cure
+            return MendingLoop(first, remedies, only_if_right).mend(most_steps=1).build.cure
 
 
 def _enter(old: Failure, new: Failure, checked: Checked, record: RunRecord) -> None:

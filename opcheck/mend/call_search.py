@@ -22,7 +22,7 @@ from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs, Outcome
 from opcheck.mend import refutation, snippets
 from opcheck.mend.means import TIERS
-from opcheck.mend.means.proposal import Fault, Proposal
+from opcheck.mend.means.proposal import FailingCall, Proposal
 from opcheck.mend.plan import CallCure, Plan, PlannedExporter
 from opcheck.mend.refutation import FailingNode
 from opcheck.mend.speed import Speed, Stopwatch
@@ -167,7 +167,7 @@ class CallSearch:
 
     def _proposals(self, call: Call, example: Sequence[Any], means: Any) -> list[Proposal]:
         failing = [each.case.values for each in self._node.evidence]
-        fault = Fault(call, example, failing, functools.partial(self._run_exported, call))
+        fault = FailingCall(call, example, failing, functools.partial(self._run_exported, call))
         proposals = []
         for propose in means:
             with _failing_quietly(f"proposing for {call.op}"):

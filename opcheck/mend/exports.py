@@ -13,7 +13,7 @@ from opcheck.mend import advice
 from opcheck.mend.build import Build
 from opcheck.mend.checking import ExportCheck, plain_modes
 from opcheck.mend.files import as_a_shipped_file
-from opcheck.mend.loop import Loop, place_of
+from opcheck.mend.loop import MendingLoop, place_of
 from opcheck.mend.remedies import REMEDIES, switches
 from opcheck.report import Report
 from opcheck.repro.writer import add_reproductions
@@ -25,7 +25,7 @@ Outcome = tuple[Report, Path | None]
 
 
 def mend_export(build: Build, check: ExportCheck, link: Link) -> Outcome:
-    def send_draft(loop: Loop) -> None:
+    def send_draft(loop: MendingLoop) -> None:
         link.send_draft((loop.report("while mending: the search's process died"), loop.best.file))
 
     def give_up() -> None:
@@ -34,7 +34,7 @@ def mend_export(build: Build, check: ExportCheck, link: Link) -> Outcome:
 
     start = time.monotonic()
     with plain_modes():
-        loop = Loop(first := check(build), (*REMEDIES, as_a_shipped_file), check, send_draft)
+        loop = MendingLoop(first := check(build), (*REMEDIES, as_a_shipped_file), check, send_draft)
         if first.failures and not first.report.runs[0].input_error:
             send_draft(loop)
             seconds = first.tools.options.fix_timeout + 2 * (time.monotonic() - start)
@@ -44,7 +44,7 @@ def mend_export(build: Build, check: ExportCheck, link: Link) -> Outcome:
     return loop.report(), loop.best.file
 
 
-def _explain(loop: Loop, check: ExportCheck, link: Link) -> None:
+def _explain(loop: MendingLoop, check: ExportCheck, link: Link) -> None:
     """What is left gets what ``check`` gives it: every blocker, a cure and reproductions."""
     best, tools = loop.best, loop.best.tools
     if best.export is None:

@@ -20,7 +20,7 @@ from opcheck.locate.failure import Failure
 from opcheck.locate.file.diagnosis import Ranks
 from opcheck.mend import costs
 from opcheck.mend.build import Build, Refusal
-from opcheck.mend.loop import Loop
+from opcheck.mend.loop import MendingLoop
 from opcheck.mend.parts import Parts
 from opcheck.mend.remedies import REMEDIES
 from opcheck.mend.runtime import remedies as runtime
@@ -52,7 +52,7 @@ def mend_file(
         def check(build: Build) -> Trial:
             return worst(map(functools.partial(_check, build=build), [sides, *others], tools.each))
 
-        loop = Loop(check(Build(file=request.path)), REMEDIES, check)
+        loop = MendingLoop(check(Build(file=request.path)), REMEDIES, check)
         best = loop.mend().shipped
         assert best
         # External data goes under the destination's name, so that it clashes with no other file.

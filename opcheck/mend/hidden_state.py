@@ -20,7 +20,7 @@ KEYWORD = "opcheck_state"
 
 
 @dataclass(frozen=True)
-class Part:
+class StateTensor:
     """One tensor of the state."""
 
     name: str
@@ -38,7 +38,7 @@ class Attribute:
 
     path: str
     layout: containers.Layout
-    parts: Sequence[Part]
+    parts: Sequence[StateTensor]
 
 
 @dataclass(frozen=True)
@@ -111,14 +111,16 @@ class WithState(torch.nn.Module):
             return outputs, [each.clone() for each in later]
 
 
-def _part(name: str, start: Tensor | None, first: Tensor, second: Tensor, other: Tensor) -> Part:
+def _part(
+    name: str, start: Tensor | None, first: Tensor, second: Tensor, other: Tensor
+) -> StateTensor:
     shapes = [each.shape for each in (start, first, second, other) if each is not None]
     dynamic = frozenset(axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1)  # noqa: B905
     before = [max(0, 2 * one - two) for one, two in zip(first.shape, second.shape, strict=True)]
     # An empty tensor of any rank may stand for an empty cache.
     if start is None or (not start.numel() and start.dim() != first.dim()):
-        return Part(name, first.new_zeros(before), second, dynamic, True)
-    return Part(name, start.to(first.dtype), second, dynamic, False)
+        return StateTensor(name, first.new_zeros(before), second, dynamic, True)
+    return StateTensor(name, start.to(first.dtype), second, dynamic, False)
 
 
 def _changed_by(model: torch.nn.Module, calls: Sequence[Arguments]) -> list[list[str]]:

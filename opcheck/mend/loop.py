@@ -22,7 +22,7 @@ from opcheck.support.errors import root_cause
 _MOST_STEPS = 24
 
 
-class Loop:
+class MendingLoop:
     """Faults hide behind each other, so a step is judged by the best build that it leads to."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Loop:
         first: Trial,
         remedies: Sequence[Remedy],
         check: Callable[[Build], Trial],
-        on_step: Callable[["Loop"], None] = lambda loop: None,
+        on_step: Callable[["MendingLoop"], None] = lambda loop: None,
     ) -> None:
         self.first = self.best = first
         self.timed_out = False

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.program import check_program
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import Options
@@ -42,7 +42,7 @@ class NodeSearch:
         self._by_choice: set[str] = set()
         self._never_keep: set[str] = set()
 
-    def mend(self, nodes: Examination, axes: DynamicAxes, failures: Sequence[Failure]) -> None:
+    def mend(self, nodes: NodeExamination, axes: DynamicAxes, failures: Sequence[Failure]) -> None:
         """``failures`` are those of the examined program's nodes."""
         before = self.plan
         self._mend_each(nodes, axes, failures)
@@ -71,7 +71,9 @@ class NodeSearch:
             verdicts.nodes, DynamicAxes(program, self._builder.subject.declared_dims), failures
         )
 
-    def _mend_each(self, nodes: Examination, axes: DynamicAxes, found: Sequence[Failure]) -> None:
+    def _mend_each(
+        self, nodes: NodeExamination, axes: DynamicAxes, found: Sequence[Failure]
+    ) -> None:
         groups: dict[str, list[Failure]] = {}
         for failure in found:
             if is_worth_mending(failure, self._runners.tools.options):

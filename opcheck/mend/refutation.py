@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from opcheck.checks.nodes.activations import walk
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.observations import Observed
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
@@ -52,7 +52,7 @@ class _Refuted(Exception):
     """Ends the probes at their first failure."""
 
 
-class _Trial(Examination):
+class _Trial(NodeExamination):
     """Notes failures without asking whose fault they are, which takes longer than finding them."""
 
     def __init__(self, program: Program, runner: NodeRunner, only: Sequence[Site] | None) -> None:
@@ -111,7 +111,7 @@ def failing_nodes(
 
 
 def example_cases(
-    nodes: Examination, axes: DynamicAxes, inputs: Sequence[Any] | None, sites: Sequence[Site]
+    nodes: NodeExamination, axes: DynamicAxes, inputs: Sequence[Any] | None, sites: Sequence[Site]
 ) -> dict[Site, NodeCase]:
     """Real activations where the inputs reach a site, else made-up ones. Some sites get none."""
     cases: dict[Site, NodeCase] = {}

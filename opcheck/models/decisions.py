@@ -56,7 +56,7 @@ def of_module(runner: ModuleRunner, conditions: Conditions) -> Decide:
             with torch.enable_grad(), watching:
                 model(*args, **kwargs)
 
-        watching = _Watching()
+        watching = _DecisionWatch()
         with contextlib.suppress(Rejected):
             runner.apply(conditions, inputs, run)
             return watching.decisions
@@ -102,7 +102,7 @@ def of_file(runner: PieceRunner, pairing: Pairing) -> Decide | None:
     return decide
 
 
-class _Watching(TorchFunctionMode):
+class _DecisionWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.decisions = Decisions()

@@ -13,7 +13,7 @@ from opcheck.fx.call import Call
 from opcheck.fx.program import Program
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.models.candidates import Host, OnnxCandidate
-from opcheck.models.route import ExportFailure, NodeEvidence, Step
+from opcheck.models.route import ExportFailure, ExportStep, NodeEvidence
 from opcheck.results import rules
 from opcheck.support.errors import root_cause
 
@@ -59,31 +59,33 @@ class DynamoRoute(OnnxLowering):
     def shipped(self) -> OnnxCandidate | ExportFailure:
         return self._shipped
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ExportStep]:
         shipped = self._shipped
         assert isinstance(shipped, OnnxCandidate)
         if levels := self.host.worker.describe().lower_optimizations:
             evidence = "The model is right with the runtime's graph optimizations off."
             lower_levels = {how: shipped.at(level) for level, how in levels.items()}
-            yield Step("runtime-optimizer", evidence, shipped.at("none"), shipped, lower_levels)
+            yield ExportStep(
+                "runtime-optimizer", evidence, shipped.at("none"), shipped, lower_levels
+            )
 
         translated = self._translated()
         plain = translated.holding(self.exporter.convert(translated.model.clone()))
         evidence = "The model is right before onnxscript's optimizer, and wrong after it."
         off = {"optimize=False": plain}
-        yield Step("optimizer", evidence, plain.at("none"), shipped.at("none"), off)
+        yield ExportStep("optimizer", evidence, plain.at("none"), shipped.at("none"), off)
 
         plain = plain.at("none")
         if translated.model.opset_imports.get("") != self.exporter.opset:
             evidence = f"The model is right until its conversion to opset {self.exporter.opset}."
-            yield Step("optimizer", evidence, translated.at("none"), plain)
+            yield ExportStep("optimizer", evidence, translated.at("none"), plain)
 
         evidence = "The unoptimized model is wrong, though no single node is."
         host = replace(self.host, timeout=REFERENCE_SECONDS)
         second = replace(plain, host=host, runtime="reference")
-        yield Step("runtime", f"{evidence} {SIDES_WITH_PYTORCH}", second, plain)
+        yield ExportStep("runtime", f"{evidence} {SIDES_WITH_PYTORCH}", second, plain)
         doubt = "ONNX's reference evaluator is wrong too, or cannot run it."
-        yield Step("translation", f"{evidence} {doubt}", None, plain)
+        yield ExportStep("translation", f"{evidence} {doubt}", None, plain)
 
     def given_values(self, values: Mapping[Node, Any]) -> "DynamoRoute | None":
         shipped = self._shipped

@@ -92,7 +92,7 @@ def lines_calling(reference: ModuleReference, function: str) -> list[Location]:
     return list(dict.fromkeys(line for line, _ in calls if line))
 
 
-class _Watching(TorchFunctionMode):
+class _EscapeWatch(TorchFunctionMode):
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
         self._names = names
@@ -131,7 +131,7 @@ def _eager_escapes(
     inputs: Sequence[Any],
     names: Sequence[str],
 ) -> Escapes:
-    watching = _Watching(names)
+    watching = _EscapeWatch(names)
     with watching:
         runner.run(conditions, inputs)
     return watching.escapes
@@ -142,7 +142,7 @@ def _traced_escapes(
 ) -> tuple[set[Location | None], Escapes, list[tuple[int, int]]]:
     """Under the tracer, sizes are tensors too."""
     warned: set[Location | None] = set()
-    watching = _Watching((*TO_PYTHON, *_LENGTHS))
+    watching = _EscapeWatch((*TO_PYTHON, *_LENGTHS))
 
     def run(*traced: Tensor) -> Tensor:
         given = iter(traced)

@@ -56,7 +56,7 @@ class Habits:
 
 
 def habits_of(model: torch.nn.Module, args: Any, kwargs: Any) -> Habits:
-    watching = _Watching(tensors.leaves((args, kwargs)))
+    watching = _InputWatch(tensors.leaves((args, kwargs)))
     with watching:
         model(*args, **kwargs)
     return watching.habits
@@ -85,7 +85,7 @@ def _constant(value: ir.Value) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(value)
 
 
-class _Watching(TorchFunctionMode):
+class _InputWatch(TorchFunctionMode):
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
         self.habits = Habits()

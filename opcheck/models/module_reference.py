@@ -16,7 +16,7 @@ from opcheck.exporter.steps import Arguments, split_arguments
 from opcheck.fx import containers, tensors
 from opcheck.fx.program import Program
 from opcheck.isolation.link import Died
-from opcheck.isolation.snapshot import Copies, Pristine, Unchanging
+from opcheck.isolation.snapshot import Copies, Unchanged, Unchanging
 from opcheck.judge import limits
 from opcheck.judge.case import Inputs, Origin, Outputs
 from opcheck.judge.outcome import Differs
@@ -47,7 +47,7 @@ class ModuleReference(Reference):
         model: torch.nn.Module,
         arguments: Arguments,
         options: Options,
-        pristine: Pristine | None = None,
+        unchanged: Unchanged | None = None,
         select: Callable[[Sequence[Any]], Outputs] = _numbers,
     ) -> None:
         """``select`` picks the outputs that count from the leaves that the module returns."""
@@ -59,7 +59,7 @@ class ModuleReference(Reference):
         paths = [path for path, _ in pytree.tree_flatten_with_path(arguments)[0]]
         self.input_names = [_input_name(self.exportable, path) for path in paths]
         self._keywords = list(arguments[1])
-        self._pristine = pristine or Copies(ModuleRunner(model, arguments))
+        self._unchanged = unchanged or Copies(ModuleRunner(model, arguments))
         self._conditions = Conditions.FROZEN
         self._shares_noise = False
 
@@ -145,7 +145,7 @@ class ModuleReference(Reference):
         bounds = None if origin == "real" else (seconds, self._options.memory_limit_gb)
         if self._shares_noise:
             request = (ModuleRunner.with_same_noise, *request)
-        return self._pristine.call(request[0], self._conditions, *request[1:], limits=bounds)
+        return self._unchanged.call(request[0], self._conditions, *request[1:], limits=bounds)
 
     def draw(self, inputs: Inputs, seed: int) -> Outputs:
         return self.select(self.call(ModuleRunner.seeded, inputs, seed))

@@ -13,7 +13,7 @@ from opcheck.fx.call import Call
 from opcheck.fx.program import Program
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.models.candidates import FxCandidate, Host
-from opcheck.models.route import NodeEvidence, Step
+from opcheck.models.route import ExportStep, NodeEvidence
 from opcheck.results import rules
 from opcheck.support.errors import root_cause
 
@@ -48,9 +48,9 @@ class FxRoute(FxLowering):
     def shipped(self) -> FxCandidate:
         return self._packed
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ExportStep]:
         evidence = "Each node is right alone, so the fault is in how OpenVINO joins them."
-        yield Step("runtime-optimizer", evidence, None, self._packed)
+        yield ExportStep("runtime-optimizer", evidence, None, self._packed)
 
     def given_values(self, values: Mapping[Node, Any]) -> None:
         return None

@@ -17,7 +17,7 @@ from opcheck.results import rules
 
 
 @dataclass(frozen=True)
-class Step:
+class ExportStep:
     """A step after translation. It is at fault if the model is right without it."""
 
     stage: str
@@ -65,7 +65,7 @@ class Route(Lowering, Protocol):
     def shipped(self) -> Candidate | ExportFailure:
         """What the user gets. This may wait for the export to end."""
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ExportStep]:
         """Last step first."""
 
     def given_values(self, values: Mapping[Node, Any]) -> "Route | None":

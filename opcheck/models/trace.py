@@ -123,7 +123,7 @@ def layers_before(end: Entry, known: Collection[Entry]) -> int:
     return sum(op.is_layer and bool(op.reach) for op in between(known, end))
 
 
-def is_telling(array: Array) -> bool:
+def is_distinctive(array: Array) -> bool:
     """Whether it could not be equal to an unrelated value by chance."""
     if array.size < 2:
         return is_float(array) and array.size == 1 and float(array.flat[0]) % 1 != 0

@@ -15,7 +15,7 @@ def unchanged(name: str) -> str:
     return name
 
 
-class Builder:
+class GraphBuilder:
     """Nodes may come in any order. What they are copied from stays as it is."""
 
     def __init__(self) -> None:

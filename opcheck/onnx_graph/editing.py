@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnx import version_converter
 
 from opcheck.onnx_graph import storage
-from opcheck.onnx_graph.building import Builder, declare_like, unchanged
+from opcheck.onnx_graph.building import GraphBuilder, declare_like, unchanged
 from opcheck.onnx_graph.file import OnnxFile, name_of, own_values, reads
 
 _ANNOTATION = "quant_parameter_tensor_names"
 
 
-class Edit(Builder):
+class Edit(GraphBuilder):
     """New nodes and weights for a file. What no output needs any more is left out of the copy."""
 
     def __init__(self, file: OnnxFile) -> None:
@@ -49,7 +49,7 @@ class Edit(Builder):
         storage.save(self.edited(), path, external=self._file.has_external_data)
 
     def edited(self) -> ir.Model:
-        file, built = self._file, Builder()
+        file, built = self._file, GraphBuilder()
         old = file.model.graph
         declared = {name_of(value): value for value in own_values(old)}
         outputs = [*file.output_names, *self.outputs]

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from opcheck.onnx_graph import rewriting, storage
-from opcheck.onnx_graph.building import Builder
+from opcheck.onnx_graph.building import GraphBuilder
 from opcheck.runtimes.protocol import RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
 
@@ -118,7 +118,7 @@ def as_bytes(piece: bytes, worker: Worker) -> bytes:
 def _reads(tried: Format, worker: Worker) -> bool:
     known = _known.setdefault(worker, {})
     if tried not in known:
-        built = Builder()
+        built = GraphBuilder()
         built.add("Add", ["x", "w"], ["y"])
         built.store("w", ir.tensor(_WEIGHTS))
         for name in "xy":

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.onnx_graph import containers, formats, op_kinds, same_noise, storage
-from opcheck.onnx_graph.building import Builder, Rename, unchanged
+from opcheck.onnx_graph.building import GraphBuilder, Rename, unchanged
 from opcheck.onnx_graph.file import Node, OnnxFile
 from opcheck.runtimes.protocol import Array, Optimization, RuntimeFailure
 from opcheck.runtimes.worker.client import Worker
@@ -184,7 +184,7 @@ class _Piece:
     def _build(
         self, given: Mapping[str, Array], stored: Mapping[str, ir.TensorProtocol], rename: Rename
     ) -> tuple[ir.Model, dict[str, Array]]:
-        built = Builder()
+        built = GraphBuilder()
         for node in self._nodes:
             copy = built.copy(node.raw, rename, rename)
             if self._widened and copy.attributes.get_int("to") == ir.DataType.FLOAT16:

@@ -30,7 +30,7 @@ def with_same_noise(model: ir.Model) -> ir.Model:
     """A copy, which shares the weights."""
     model = model.clone()
     storage.inline_functions(model)
-    writer = _Writer(model)
+    writer = _NoiseWriter(model)
     for node in list(model.graph.all_nodes()):
         if op_kinds.draws(node) and (law := _law(node, model)):
             writer.replace(node, law)
@@ -43,7 +43,7 @@ def _law(node: ir.Node, model: ir.Model) -> noise.Law | None:
     return _LAWS.get(node.op_type.removesuffix("Like"), "uniform")
 
 
-class _Writer:
+class _NoiseWriter:
     def __init__(self, model: ir.Model) -> None:
         self._graph, self._opset = model.graph, model.opset_imports.get("", 0)
         self._names: Iterator[str] = (f"opcheck_noise_{n}" for n in itertools.count())

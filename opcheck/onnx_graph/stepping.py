@@ -17,7 +17,7 @@ _NOT_TENSORS = ("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitTo
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeRun:
     """What one node gave. A node that the runtime rejects may still give values with some help."""
 
     outputs: dict[str, Array] = field(default_factory=dict)
@@ -52,30 +52,30 @@ class Stepper:
         read = dict.fromkeys(name for each in self.piece(node) for name in each.inputs)
         return [name for name in read if name not in self.deferred and name not in self.file.stored]
 
-    def run(self, node: Node, values: Mapping[str, Array], beyond: Mapping[str, Array]) -> Step:
+    def run(self, node: Node, values: Mapping[str, Array], beyond: Mapping[str, Array]) -> NodeRun:
         """``beyond`` has the true values of the inputs that overflowed."""
         try:
             outputs = self._run(node, values, typed=True)
         except RuntimeFailure as failure:
-            return Step(self._despite_types(node, values), failure)
+            return NodeRun(self._despite_types(node, values), failure)
         self.ran_on[node] = self.runner.worker.ran_on
         needs = self.needs(node)
         halves = [name for name, array in outputs.items() if array.dtype == np.float16]
         follows = any(name in beyond for name in needs)
         if not follows and all(np.isfinite(as_float(outputs[name])).all() for name in halves):
-            return Step(outputs)
+            return NodeRun(outputs)
         try:
             given = {name: beyond.get(name, values[name]) for name in needs if name in values}
             wide = self._run(node, given, widened=True)
         except RuntimeFailure:
-            return Step(outputs)
-        return Step(outputs, None, {n: a for n, a in wide.items() if follows or overflows(a)})
+            return NodeRun(outputs)
+        return NodeRun(outputs, None, {n: a for n, a in wide.items() if follows or overflows(a)})
 
-    def past_rejection(self, node: Node, values: Mapping[str, Array], step: Step) -> Step:
+    def past_rejection(self, node: Node, values: Mapping[str, Array], step: NodeRun) -> NodeRun:
         """With another runtime's values, so that the nodes behind a refused one are tried too."""
         with contextlib.suppress(RuntimeFailure):
             arrays = self.runner.run_elsewhere(self.piece(node), values, node.outputs)
-            return Step(dict(zip(node.outputs, arrays, strict=True)), step.rejection)
+            return NodeRun(dict(zip(node.outputs, arrays, strict=True)), step.rejection)
         return step
 
     def grid(self, name: str, array: Array) -> narrow.Grid | None:

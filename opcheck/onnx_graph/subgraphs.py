@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.onnx_graph import op_kinds
-from opcheck.onnx_graph.building import Builder, declare_like
+from opcheck.onnx_graph.building import GraphBuilder, declare_like
 from opcheck.onnx_graph.file import Node, OnnxFile, name_of, own_values, reads
 from opcheck.runtimes.protocol import Array
 
@@ -112,7 +112,7 @@ def run_turns(
 
 def _as_file(file: OnnxFile, holder: Node, attribute: str, graph: ir.Graph) -> OnnxFile:
     """What is the same in every run is copied in. All else that it reads becomes an input."""
-    built, own = Builder(), {name_of(value): value for value in own_values(graph)}
+    built, own = GraphBuilder(), {name_of(value): value for value in own_values(graph)}
     read = [*(name for node in graph for name in reads(node)), *map(name_of, graph.outputs)]
     outer = [name for name in dict.fromkeys(read) if name not in own]
     fixed = file.behind(file.fixed.intersection(outer), lambda name: True)

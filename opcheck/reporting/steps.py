@@ -11,7 +11,7 @@ _DECADES = range(-8, 2)
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 630, 10, 170
 
 
-class Point(NamedTuple):
+class ChartPoint(NamedTuple):
     step: int
     error: float
     x: float
@@ -41,11 +41,13 @@ def details(steps: Steps) -> list[str]:
     return words
 
 
-def points(steps: Steps) -> list[Point]:
+def points(steps: Steps) -> list[ChartPoint]:
     """On a scale of decades."""
     width = (_RIGHT - _LEFT) / max(1, steps.count - 1)
     errors = enumerate(map(float, steps.errors), steps.count - len(steps.errors))
-    return [Point(at, error, round(_LEFT + at * width, 1), _height(error)) for at, error in errors]
+    return [
+        ChartPoint(at, error, round(_LEFT + at * width, 1), _height(error)) for at, error in errors
+    ]
 
 
 def gridlines() -> dict[str, float]:

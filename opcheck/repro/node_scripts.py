@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.exporter.steps import Exporter
 from opcheck.fx.call import Call
@@ -26,7 +26,9 @@ _MADE_UP_DRAWS = 3
 Shown = tuple[NodeCase, Differs]
 
 
-def made_up(nodes: Examination, sizes: Sizes, case: NodeCase, difference: Differs) -> Shown | None:
+def made_up(
+    nodes: NodeExamination, sizes: Sizes, case: NodeCase, difference: Differs
+) -> Shown | None:
     """The same failure without the model's own tensors, if made-up ones of their sizes show it."""
     concrete = replace(case.call, inputs=tuple(case.values))
     if concrete.is_control_flow or nodes.materializer.may_crash_eager(concrete):

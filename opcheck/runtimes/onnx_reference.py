@@ -10,7 +10,7 @@ from opcheck.runtimes.protocol import Array, Description, MissingKernelError, Op
 from opcheck.support.errors import InputError
 
 
-class OnnxReference:
+class ReferenceRuntime:
     def __init__(self, options: Mapping[str, str]) -> None:
         if options:
             raise InputError(f"The reference runtime takes no options, but got {sorted(options)}.")

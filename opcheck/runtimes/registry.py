@@ -22,7 +22,7 @@ BUILT_IN = {
     "opencv": ("opencv:OpenCv", "opencv-python-headless"),
     "openvino": ("openvino.onnx:OpenVinoOnnx", "openvino"),
     OPENVINO_FX: ("openvino.fx:OpenVinoFx", "openvino torch"),
-    "reference": ("onnx_reference:OnnxReference", "onnx"),
+    "reference": ("onnx_reference:ReferenceRuntime", "onnx"),
 }
 """Each one's class in this package, and what pip must install for it."""
 

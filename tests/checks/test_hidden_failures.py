@@ -15,7 +15,7 @@ from opcheck.judge.outcome import MATCH, Differs, Inconclusive
 from opcheck.locate.fx import bisect
 from opcheck.locate.fx.first_wrong_stage import after_translation
 from opcheck.models import module_runs
-from opcheck.models.route import Step
+from opcheck.models.route import ExportStep
 from opcheck.repro import replay
 from opcheck.results import rules
 from tests.support import Function, Mlp, check, command, fails, randn
@@ -74,7 +74,7 @@ def test_a_way_round_is_offered_only_if_it_matches():
         program = None
 
         def steps(self):
-            yield Step("optimizer", "", "doubtful", "wrong", {"a": "doubtful", "b": "right"})
+            yield ExportStep("optimizer", "", "doubtful", "wrong", {"a": "doubtful", "b": "right"})
 
     outcomes = {"doubtful": Inconclusive(rules.ILL_CONDITIONED), "right": MATCH}
 

@@ -20,7 +20,7 @@ from opcheck.inputs.cases import first_requests
 from opcheck.isolation.forking import can_fork
 from opcheck.isolation.helper import NotPortable
 from opcheck.isolation.link import Link
-from opcheck.isolation.snapshot import Copies, Pristine, Request
+from opcheck.isolation.snapshot import Copies, Request, Unchanged
 from opcheck.mend import advice
 from opcheck.mend.builder import Blocked
 from opcheck.mend.checking import plain_modes
@@ -67,7 +67,7 @@ class Checker:
     graphs: Graphs = field(default_factory=Graphs)
     raised: Exception | None = None
     """What the export raised, if it has ended so."""
-    pristine: Pristine | None = None
+    unchanged: Unchanged | None = None
     in_users_process: bool = False
     _cannot_repeat: str = ""
 
@@ -76,8 +76,8 @@ class Checker:
         self._subject = subject = subject_of(self.target)
         if self.graphs.registry is not None:
             subject.exporter.registry = self.graphs.registry
-        if subject.is_module and not (self.pristine or can_fork() or self.in_users_process):
-            self.pristine = Copies(module_to_keep(self.target, 0)[0])
+        if subject.is_module and not (self.unchanged or can_fork() or self.in_users_process):
+            self.unchanged = Copies(module_to_keep(self.target, 0)[0])
 
         records, checks = [], []
         for options, workers in zip(self.each_runtime, self.workers, strict=True):
@@ -112,7 +112,7 @@ class Checker:
             return checked
         with plain_modes():
             checked = check_export(
-                subject, route, workers[0], record, progress, self.pristine, made_up_inputs=made_up
+                subject, route, workers[0], record, progress, self.unchanged, made_up_inputs=made_up
             )
         if record.input_error:
             explain_bad_input(subject, record)

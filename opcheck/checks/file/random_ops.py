@@ -12,7 +12,7 @@ from opcheck.judge import distribution, limits
 from opcheck.judge.outcome import MATCH, Differs, Outcome
 from opcheck.locate.failure import Failure
 from opcheck.onnx_graph import op_kinds, provenance
-from opcheck.onnx_graph.building import Builder
+from opcheck.onnx_graph.building import GraphBuilder
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import RuntimeFailure
@@ -50,7 +50,7 @@ def _parameters(node: ir.Node) -> dict[str, Any]:
 
 def _judged(node: ir.Node, runner: PieceRunner) -> Outcome:
     """Each row of one large output is a draw. The shared noise shows what it should be like."""
-    shape, built = (limits.LAW_DRAWS[1], _COLUMNS), Builder()
+    shape, built = (limits.LAW_DRAWS[1], _COLUMNS), GraphBuilder()
     values = np.broadcast_to(np.linspace(0.05, 0.95, _COLUMNS, dtype=np.float32) ** 2, shape)
     attributes, inputs = _parameters(node), ["x"] * bool(node.inputs)
     if not inputs:

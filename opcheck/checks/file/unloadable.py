@@ -7,7 +7,7 @@ from opcheck.fx import tensors
 from opcheck.locate.file import verdicts
 from opcheck.locate.file.faults import Fault, rejected_nodes
 from opcheck.locate.file.lineup import LineUp
-from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.stepping import FileStepper
 from opcheck.models.made_up_inputs import inputs_from_shapes
 from opcheck.models.model import as_difference
 from opcheck.models.trace import Trace
@@ -25,7 +25,7 @@ def report_rejection(
     values = next(inputs_from_shapes(file, torch.Generator().manual_seed(0)))
     pairs = enumerate(zip(file.input_names, values, strict=True))
     feeds = {name: (tensors.to_array(value), at) for at, (name, value) in pairs}
-    walk = LineUp(Stepper(runner), Trace(), feeds, {}, file_runs=False).run(False, 0, progress)
+    walk = LineUp(FileStepper(runner), Trace(), feeds, {}, file_runs=False).run(False, 0, progress)
     common = {"stage": "file", "probe": "example", "party": "file"}
     # Made-up inputs may be at fault for what only a run rejects.
     faults = [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.fx import tensors
 from opcheck.fx.graph import Site, run_call
 from opcheck.judge import limits, op_traits
@@ -32,7 +32,9 @@ class _Abandoned(Exception):
     """Leaves a subgraph that holds an unknown value."""
 
 
-def walk(nodes: Examination, whole: Case, on_node: Callable[[], None] = lambda: None) -> set[Site]:
+def walk(
+    nodes: NodeExamination, whole: Case, on_node: Callable[[], None] = lambda: None
+) -> set[Site]:
     """Enter each node's outcome, and return the nodes that failed.
 
     Every node gets eager's values, never the runtime's, so a fault stays at its node.
@@ -74,7 +76,7 @@ def walk(nodes: Examination, whole: Case, on_node: Callable[[], None] = lambda: 
     return failed
 
 
-def _check(nodes: Examination, case: NodeCase) -> Outcome:
+def _check(nodes: NodeExamination, case: NodeCase) -> Outcome:
     if not case.call.fits(case.values):
         # An earlier node broke the recorded shapes; the whole-model check answers for that.
         return Inconclusive(rules.NO_VALID_INPUTS, "its inputs do not have the recorded shapes")
@@ -84,7 +86,7 @@ def _check(nodes: Examination, case: NodeCase) -> Outcome:
     return nodes.runner.too_large(size) or nodes.runner.attempt(case)
 
 
-def _remember(nodes: Examination, site: Site, values: list[Any]) -> None:
+def _remember(nodes: NodeExamination, site: Site, values: list[Any]) -> None:
     """What made-up inputs should keep of the real ones."""
     observed = nodes.observed[site]
     fixed = {

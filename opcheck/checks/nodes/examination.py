@@ -21,7 +21,7 @@ from opcheck.results.rules import RULES
 from opcheck.support.errors import InputError, UnsupportedTorchError
 
 
-class Examination:
+class NodeExamination:
     """The nodes of one program, while they are being checked."""
 
     def __init__(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opcheck.checks.nodes.activations import walk
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.nodes.verdicts import Verdicts
@@ -27,7 +27,7 @@ def check_program(
     empty_sizes: Sequence[Sizes] = (),
 ) -> Verdicts:
     """Runs the probes of the runner's options. The record gets opcheck's own errors alone."""
-    nodes = Examination(program, runner, record, only)
+    nodes = NodeExamination(program, runner, record, only)
     nodes.find_untranslatable()
     if inputs is not None and "example" in runner.options.probes:
         walk(nodes, Case("example", [inputs], "real"))

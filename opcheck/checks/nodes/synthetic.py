@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.fx import tensors
 from opcheck.fx.call import Call
 from opcheck.fx.graph import Site, run_call, subgraphs_of
@@ -37,7 +37,7 @@ class MadeUpProbes:
     """The probes that need no weights: materialized, shapes and edge."""
 
     def __init__(
-        self, nodes: Examination, axes: DynamicAxes, progress: OnProgress = no_progress
+        self, nodes: NodeExamination, axes: DynamicAxes, progress: OnProgress = no_progress
     ) -> None:
         self._nodes = nodes
         self._axes = axes

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.checks.nodes.examination import Examination
+from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.fx import source, tensors
 from opcheck.fx.graph import Site
 from opcheck.judge import op_traits
@@ -25,7 +25,7 @@ _FLOAT32_OVER_FLOAT64 = torch.finfo(torch.float32).eps / torch.finfo(torch.float
 class Verdicts:
     """Weighs each node's failures against what the whole model showed."""
 
-    nodes: Examination
+    nodes: NodeExamination
     origin: Location | None = None
     route: Route | None = None
     """None where there is no whole model."""

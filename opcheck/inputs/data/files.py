@@ -28,7 +28,7 @@ _PAIRS = (
 
 
 @dataclass(frozen=True)
-class Row:
+class StoredRow:
     """An input set, or some samples, which are read when they are needed."""
 
     read: Callable[[], Any]
@@ -52,12 +52,14 @@ class ByNameOrOrder(dict[str, Any]):
     """Arrays whose names may be nobody's choice."""
 
 
-def rows_in(path: Path, most_at_once: int) -> Iterator[Row]:
+def rows_in(path: Path, most_at_once: int) -> Iterator[StoredRow]:
     """An array with no more samples than ``most_at_once`` stays in one piece."""
     suffix = path.suffix.lower()
     with reading(path):
         if path.is_dir():
-            yield from (Row(functools.partial(_read, each), str(each)) for each in listed(path))
+            yield from (
+                StoredRow(functools.partial(_read, each), str(each)) for each in listed(path)
+            )
         elif not path.exists():
             raise InputError(f"There is no file or folder {path}.")
         elif suffix in (".npz", ".npy"):
@@ -78,8 +80,8 @@ def rows_in(path: Path, most_at_once: int) -> Iterator[Row]:
             )
 
 
-def row_of(value: Any, name: str = "", is_batch: bool = False) -> Row:
-    return Row(lambda: value, name, is_batch)
+def row_of(value: Any, name: str = "", is_batch: bool = False) -> StoredRow:
+    return StoredRow(lambda: value, name, is_batch)
 
 
 def listed(folder: Path) -> list[Path]:
@@ -159,7 +161,7 @@ def _named(arrays: Mapping[str, Any]) -> Any:
     return tuple(arrays.values()) if is_unnamed else arrays
 
 
-def _samples(path: Path, most_at_once: int) -> Iterator[Row]:
+def _samples(path: Path, most_at_once: int) -> Iterator[StoredRow]:
     """NumPy would load a whole member of an archive, so the members are read side by side."""
     with contextlib.ExitStack() as stack:
         streams: dict[str, IO[bytes]] = {"arr_0": stack.enter_context(path.open("rb"))}
@@ -192,7 +194,7 @@ def _header(stream: IO[bytes]) -> Any:
     return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
 
 
-def _lines(path: Path) -> Iterator[Row]:
+def _lines(path: Path) -> Iterator[StoredRow]:
     is_json = path.suffix.lower() in _JSON_LINES
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
@@ -200,7 +202,9 @@ def _lines(path: Path) -> Iterator[Row]:
             if re.search("[\0\udc80-\udcff]", line):
                 raise InputError(f"{name} is not UTF-8 text. Save the file as UTF-8.")
             if line := line.strip():
-                yield Row(functools.partial(_record, line, name) if is_json else _text(line), name)
+                yield StoredRow(
+                    functools.partial(_record, line, name) if is_json else _text(line), name
+                )
 
 
 def _text(line: str) -> Callable[[], Raw]:

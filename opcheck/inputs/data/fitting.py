@@ -12,7 +12,7 @@ from torch import Tensor
 from opcheck.exporter.private import pytree
 from opcheck.fx import tensors
 from opcheck.inputs.data import files
-from opcheck.inputs.data.files import ByNameOrOrder, Raw, Row
+from opcheck.inputs.data.files import ByNameOrOrder, Raw, StoredRow
 from opcheck.inputs.data.source import Data
 from opcheck.judge.case import Case, Inputs, Source
 from opcheck.onnx_graph.file import OnnxFile, declared_dtype, declared_shape
@@ -78,7 +78,7 @@ class Fitter:
                 if wants(range(position, position := position + len(sources)), block):
                     yield leaves, sources, by_row
 
-    def _of_row(self, row: Row, position: int) -> Iterator[_Piece]:
+    def _of_row(self, row: StoredRow, position: int) -> Iterator[_Piece]:
         self.data = row.origin or self.data
         with files.reading(row.name or f"input set {position}"):
             given = row.read()

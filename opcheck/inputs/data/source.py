@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from opcheck.inputs.data import files
-from opcheck.inputs.data.files import Row, row_of
+from opcheck.inputs.data.files import StoredRow, row_of
 from opcheck.support.errors import InputError, root_cause
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Data:
         """``again`` gives a new source, if this one can be read only once."""
         self._source: Any = Path(source) if isinstance(source, str | os.PathLike) else source
         self._again, self._is_spent = again, False
-        self._peeked: tuple[list[Row], Iterator[Row]] | None = None
+        self._peeked: tuple[list[StoredRow], Iterator[StoredRow]] | None = None
         self.has_labels = isinstance(source, DataLoader | Dataset)
         """Whether an input set may well end in something that the model does not take."""
         self.pretrained: Pretrained | None = None
@@ -93,7 +93,7 @@ class Data:
         self._peeked = None if isinstance(self._source, Path) else (first, rows)
         return self.but(_source=first, _peeked=None)
 
-    def rows(self, batch: int = 0) -> Iterator[Row]:
+    def rows(self, batch: int = 0) -> Iterator[StoredRow]:
         """``batch`` is the example's. An array of that many samples is one input set."""
         if isinstance(self._source, Path):
             return _never_empty(files.rows_in(self._source, max(batch, _MOST_AT_ONCE)))
@@ -112,11 +112,11 @@ class Data:
         with path.open("wb") as spool, torch.random.fork_rng([]):
             for row in self.rows():
                 read = functools.partial(_unpickled, path, spool.tell())
-                rows.append(Row(read, row.name, row.is_batch))
+                rows.append(StoredRow(read, row.name, row.is_batch))
                 pickle.dump(row.read(), spool)
         self._source = rows
 
-    def _items(self) -> Iterator[Row]:
+    def _items(self) -> Iterator[StoredRow]:
         source, count = self._source, 0
         if self.seed is not None:
             torch.default_generator.manual_seed(self.seed)
@@ -126,7 +126,7 @@ class Data:
         is_batch = isinstance(source, DataLoader) and source.batch_sampler is not None
         try:
             for item in source:
-                yield item if isinstance(item, Row) else row_of(item, is_batch=is_batch)
+                yield item if isinstance(item, StoredRow) else row_of(item, is_batch=is_batch)
                 count += 1
         except InputError:
             raise
@@ -134,7 +134,7 @@ class Data:
             raise InputError(f"Reading input set {count} raises {root_cause(error)}") from error
 
 
-def _never_empty(rows: Iterable[Row]) -> Iterator[Row]:
+def _never_empty(rows: Iterable[StoredRow]) -> Iterator[StoredRow]:
     row = None
     for row in rows:
         yield row

@@ -14,7 +14,7 @@ import numpy as np
 from opcheck.judge import limits
 from opcheck.judge.excuses import Excuse
 from opcheck.judge.grids import Regridding
-from opcheck.locate.file.matching import Match
+from opcheck.locate.file.matching import Counterpart
 from opcheck.locate.file.reruns import Rerun
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry
@@ -43,7 +43,9 @@ class Allowance:
         return self.error > self.allowed
 
 
-def allowance_of(walk: Walk, runner: PieceRunner, name: str, match: Match) -> Allowance | None:
+def allowance_of(
+    walk: Walk, runner: PieceRunner, name: str, match: Counterpart
+) -> Allowance | None:
     """None if it cannot be measured, as where nodes round out of sight in a subgraph."""
     nodes = walk.stretch(name)
     found = _measured(walk, runner, name, match, nodes)
@@ -87,7 +89,7 @@ def _from_the_layers_before(walk: Walk, nodes: list[Node]) -> list[Node]:
 
 
 def _measured(
-    walk: Walk, runner: PieceRunner, name: str, match: Match, nodes: list[Node]
+    walk: Walk, runner: PieceRunner, name: str, match: Counterpart, nodes: list[Node]
 ) -> Allowance | None:
     entry = match.entry
     if not is_float(entry.value) or match.actual.size != entry.value.size:

@@ -47,7 +47,7 @@ class Tried:
 
 
 @dataclass
-class Spread:
+class ValueRange:
     """Of the values that one pair rounds, as the float model has them."""
 
     lows: list[float] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Bench:
         self.cases = cases
         self._pool = comparison.runner.worker.folder / f"weights_{next(_numbers)}.data"
         self._pooled: dict[str, ir.ExternalTensor] = {}
-        self._spreads: dict[int, dict[Pair, Spread]] = {}
+        self._spreads: dict[int, dict[Pair, ValueRange]] = {}
         self._alone: dict[tuple[Recipe, frozenset[Unit]], float] = {}
 
     @cached_property
@@ -143,16 +143,16 @@ class Bench:
         is_lost = tried.grade < tried.db and tried.grade < limits.NEARLY_LOST_CHANNEL_DB
         return {tried.level, *levels} == {"none"} and not is_lost
 
-    def spreads(self, count: int) -> dict[Pair, Spread]:
+    def spreads(self, count: int) -> dict[Pair, ValueRange]:
         """On so many of the cases."""
         if count not in self._spreads:
             self._spreads[count] = self._spreads_on(self.cases[:count])
         return self._spreads[count]
 
-    def _spreads_on(self, cases: Sequence[Case]) -> dict[Pair, Spread]:
+    def _spreads_on(self, cases: Sequence[Case]) -> dict[Pair, ValueRange]:
         requantizer, file = self.requantizer, self._file
         pairs = [pair for pair in requantizer.askers if pair.quantize.input(0) not in file.fixed]
-        found = {pair: Spread() for pair in pairs if not pair.scale.ndim}
+        found = {pair: ValueRange() for pair in pairs if not pair.scale.ndim}
         edit = requantizer.edit(Recipe(wide=frozenset(self.units)))
         for number, pair in enumerate(found):
             edit.add("Identity", [requantizer.unrounded(pair)], [name := f"opcheck_{number}"])

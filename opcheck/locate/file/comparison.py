@@ -14,7 +14,7 @@ from opcheck.judge.case import Case, Judged
 from opcheck.judge.criteria.criterion import Traits
 from opcheck.judge.criteria.snr import Snr
 from opcheck.locate.file.lineup import LineUp
-from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.stepping import FileStepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.comparison import Comparison
 from opcheck.models.likeliest_pairing import likeliest_pairing
@@ -98,7 +98,7 @@ class FileComparison(Comparison):
         feeds = self.pairing.feeds(inputs)
         outputs = self.pairing.outputs.items()
         lineup = LineUp(
-            Stepper(self.runner, {name: array for name, (_, array) in offsets.items()}),
+            FileStepper(self.runner, {name: array for name, (_, array) in offsets.items()}),
             trace,
             {name: (feeds[name], position) for name, position in self.pairing.inputs.items()},
             {name: trace.outputs[at] for name, at in outputs if at < len(trace.outputs)},

@@ -14,7 +14,7 @@ from opcheck.judge import limits
 from opcheck.judge.case import Judged
 from opcheck.judge.outcome import Differs
 from opcheck.locate.file import ranking
-from opcheck.locate.file.bench import Bench, Spread
+from opcheck.locate.file.bench import Bench, ValueRange
 from opcheck.locate.file.faults import Fault
 from opcheck.locate.file.ranking import Layer
 from opcheck.locate.file.stretches import Stretch
@@ -70,7 +70,7 @@ def ranked_on(
     return found
 
 
-def _cause(unit: Unit, spreads: dict[Pair, Spread]) -> tuple[str, str]:
+def _cause(unit: Unit, spreads: dict[Pair, ValueRange]) -> tuple[str, str]:
     own = {pair: spreads[pair] for pair in unit.pairs if pair in spreads and spreads[pair].signal}
     if not own:
         return "", ""

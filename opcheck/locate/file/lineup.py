@@ -13,16 +13,16 @@ import numpy as np
 from opcheck.judge import limits
 from opcheck.judge.nearness import relative_error
 from opcheck.locate.file.allowance import allowance_of
-from opcheck.locate.file.matching import Lineage, Match, Matcher
+from opcheck.locate.file.matching import Counterpart, Lineage, Matcher
 from opcheck.locate.file.moved_scales import is_undone_later
 from opcheck.locate.file.resync import Pin, Resync
-from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.stepping import FileStepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import op_kinds, subgraphs
 from opcheck.onnx_graph.arrays import as_float, is_float
 from opcheck.onnx_graph.file import Node
-from opcheck.onnx_graph.stepping import Step, overflows
+from opcheck.onnx_graph.stepping import NodeRun, overflows
 from opcheck.runtimes.protocol import Array
 from opcheck.support.progress import OnProgress
 
@@ -30,7 +30,7 @@ from opcheck.support.progress import OnProgress
 class LineUp:
     def __init__(
         self,
-        stepper: Stepper,
+        stepper: FileStepper,
         trace: Trace,
         inputs: Mapping[str, tuple[Array, int]],
         outputs: Mapping[str, Entry],
@@ -53,7 +53,7 @@ class LineUp:
             walk.values[name] = array
             lineage = Lineage(reach=1 << position)
             if entry := trace.inputs.get(position):
-                walk.accept(name, Match(entry, 0.0, array, lineage))
+                walk.accept(name, Counterpart(entry, 0.0, array, lineage))
             else:
                 walk.lineages[name] = lineage
 
@@ -98,7 +98,7 @@ class LineUp:
 
         def run(turn: subgraphs.Turn) -> Mapping[str, Array] | None:
             ends = {n: walk.matches[o].entry for n, o in turn.results.items() if o in walk.matches}
-            stepper = Stepper(self._stepper.runner.on(turn.file))
+            stepper = FileStepper(self._stepper.runner.on(turn.file))
             lineup = LineUp(stepper, walk.trace, {}, ends, slack=self._slack)
             inner = lineup.walk
             inner.claimed.update(turns[-1].claimed if turns else self._inherited + claimed)
@@ -154,7 +154,7 @@ class LineUp:
             if name in step.outputs:
                 self._place(name, step, lineage)
 
-    def _place(self, name: str, step: Step, lineage: Lineage) -> None:
+    def _place(self, name: str, step: NodeRun, lineage: Lineage) -> None:
         walk, stepper = self.walk, self._stepper
         walk.values[name] = array = step.outputs[name]
         real = step.unbounded.get(name, stepper.real(name, array))
@@ -165,7 +165,7 @@ class LineUp:
             match = None
         pin, shape = self._pins.get(name), array.shape
         if pin and not (match and match.entry.root is pin.entry.root and shape == pin.shape):
-            match = Match(pin.entry, pin.entry.error_of(real), real, lineage, pinned=True)
+            match = Counterpart(pin.entry, pin.entry.error_of(real), real, lineage, pinned=True)
             shape = pin.shape
         elif match and not match.pinned:
             match = self._scrutinised(name, match)
@@ -182,13 +182,13 @@ class LineUp:
         elif name in step.unbounded and not match:
             walk.values[name] = stepper.stored_like(name, real, array)
 
-    def _share_of_allowance(self, name: str, match: Match) -> float:
+    def _share_of_allowance(self, name: str, match: Counterpart) -> float:
         if not (self._judges and match.lineage.kind):
             return 0.0
         allowance = allowance_of(self.walk, self._stepper.runner, name, match)
         return allowance.error / allowance.allowed if allowance else 0.0
 
-    def _scrutinised(self, name: str, match: Match) -> Match | None:
+    def _scrutinised(self, name: str, match: Counterpart) -> Counterpart | None:
         """Pinned if rounding does not explain it. None if it is not meant to be this entry."""
         share = self._share_of_allowance(name, match)
         if share > 1 and (
@@ -205,7 +205,7 @@ class LineUp:
             self._earlier_fault = self._resync.behind(name)
         return replace(match, pinned=share > 1)
 
-    def _is_early(self, name: str, match: Match) -> bool:
+    def _is_early(self, name: str, match: Counterpart) -> bool:
         """Whether a bias or a scale is still to come, which is too small to tell by the error."""
         values, before = {name: self.walk.values[name]}, match.error
         lineage, has_computed = match.lineage, False
@@ -230,7 +230,7 @@ class LineUp:
                 before = error
         return False
 
-    def _note_overflow(self, node: Node, needs: list[str], step: Step) -> None:
+    def _note_overflow(self, node: Node, needs: list[str], step: NodeRun) -> None:
         """An infinite mask does no harm. What counts is the first value that fits again."""
         walk = self.walk
         origins = frozenset().union(*(walk.origins[n] for n in needs if n in walk.beyond))
@@ -263,7 +263,7 @@ class LineUp:
             lineage = earlier.lineage if earlier else walk.lineages[name]
             actual = earlier.actual if earlier else walk.beyond.get(name, walk.values[name])
             error = entry.error_of(actual) if actual.shape == entry.value.shape else np.inf
-            match = Match(entry, error, actual, lineage)
+            match = Counterpart(entry, error, actual, lineage)
             pinned = (
                 error > self._matcher.tolerance(lineage)
                 or self._share_of_allowance(name, match) > 1

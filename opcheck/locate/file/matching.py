@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from opcheck.judge import limits
-from opcheck.models.trace import Entry, Trace, between, is_telling, layers_before, nearby
+from opcheck.models.trace import Entry, Trace, between, is_distinctive, layers_before, nearby
 from opcheck.onnx_graph import narrow
 from opcheck.onnx_graph.arrays import is_float
 from opcheck.runtimes.protocol import Array
@@ -55,7 +55,7 @@ class Lineage:
 
 
 @dataclass(frozen=True)
-class Match:
+class Counterpart:
     """A value of the file, lined up."""
 
     entry: Entry
@@ -76,8 +76,10 @@ class Matcher:
     def tolerance(self, lineage: Lineage) -> float:
         return max(self._slack, limits.WITHIN_SIGHT[lineage.kind])
 
-    def best(self, array: Array, lineage: Lineage, claimed: Collection[Entry]) -> Match | None:
-        if not lineage.reach and not (is_float(array) and array.size > 1 and is_telling(array)):
+    def best(
+        self, array: Array, lineage: Lineage, claimed: Collection[Entry]
+    ) -> Counterpart | None:
+        if not lineage.reach and not (is_float(array) and array.size > 1 and is_distinctive(array)):
             return None
         estimates = self._trace.alike(array)
         only_rounds = lineage.kind and not lineage.computes and not lineage.has_layer
@@ -93,7 +95,7 @@ class Matcher:
             root for root, estimate in estimates.items() if estimate < limits.ALIKE_FROM_AFAR
         ]
         roots = {root for root in near if root in estimates}
-        roots.update(from_afar if from_afar and is_telling(array) else ())
+        roots.update(from_afar if from_afar and is_distinctive(array) else ())
 
         def closeness(root: Entry) -> tuple[bool, bool, int, int]:
             taken = root in claimed and (lineage.computes or near.get(root) != 0)
@@ -112,7 +114,7 @@ class Matcher:
             root = min(
                 (r for r in errors if errors[r] <= max(limits.TIED_ERROR, 2 * least)), key=closeness
             )
-            return Match(form_of(root, array.shape, lineage), errors[root], array, lineage)
+            return Counterpart(form_of(root, array.shape, lineage), errors[root], array, lineage)
         if not is_float(array):
             return None
 
@@ -127,7 +129,7 @@ class Matcher:
         for root in tied:
             if self._is_rounded(root, errors[root], lineage, claimed):
                 form, is_lost = form_of(root, array.shape, lineage), errors[root] == math.inf
-                return Match(form, errors[root], array, lineage, pinned=is_lost)
+                return Counterpart(form, errors[root], array, lineage, pinned=is_lost)
         return None
 
     def _is_rounded(

@@ -6,8 +6,8 @@ SmoothQuant, AWQ and equalization move a scale from one layer into the next.
 from collections import ChainMap
 
 from opcheck.judge.excuses import Excuse
-from opcheck.locate.file.matching import Lineage, Match, Matcher
-from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.matching import Counterpart, Lineage, Matcher
+from opcheck.locate.file.stepping import FileStepper
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry
 from opcheck.onnx_graph import op_kinds
@@ -19,7 +19,7 @@ _MOST_FOLLOWED = 48
 
 
 def is_undone_later(
-    walk: Walk, stepper: Stepper, matcher: Matcher, name: str, match: Match
+    walk: Walk, stepper: FileStepper, matcher: Matcher, name: str, match: Counterpart
 ) -> bool:
     """Whether the next layers do better on this value than on the reference's."""
     own, root = walk.values[name], match.entry.root

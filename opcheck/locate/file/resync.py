@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opcheck.judge import limits
-from opcheck.locate.file.matching import Lineage, Match, Matcher, form_of
-from opcheck.locate.file.stepping import Stepper
+from opcheck.locate.file.matching import Counterpart, Lineage, Matcher, form_of
+from opcheck.locate.file.stepping import FileStepper
 from opcheck.locate.file.walk import Walk
-from opcheck.models.trace import Entry, is_telling, layers_before, nearby
+from opcheck.models.trace import Entry, is_distinctive, layers_before, nearby
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.arrays import is_float
 from opcheck.onnx_graph.file import Node
@@ -38,7 +38,7 @@ class Pin:
 
 
 class Resync:
-    def __init__(self, walk: Walk, stepper: Stepper, matcher: Matcher) -> None:
+    def __init__(self, walk: Walk, stepper: FileStepper, matcher: Matcher) -> None:
         self._walk, self._file = walk, walk.file
         self._stepper, self._matcher = stepper, matcher
         self._tried: dict[str, int] = {}
@@ -197,7 +197,7 @@ class Resync:
             for name, array in outputs.items():
                 lineages[name] = lineage
                 match = self._matcher.best(stepper.real(name, array), lineage, walk.claimed)
-                if match is None or not self._is_news(name, match):
+                if match is None or not self._improves_lineup(name, match):
                     continue
                 if match.entry.root is root:
                     passes_on = node.op_type not in op_kinds.MOVES | op_kinds.ROUNDINGS
@@ -209,14 +209,14 @@ class Resync:
                     moves_agree = True
         return pin if moves_agree and is_near and pin.name not in walk.matches else None
 
-    def _moved(self, pin: Pin, name: str, match: Match, shape: tuple[int, ...]) -> Pin:
+    def _moved(self, pin: Pin, name: str, match: Counterpart, shape: tuple[int, ...]) -> Pin:
         """A node that leaves the right value alone is the one that should have made it."""
         sole = [each.outputs for each in self._file.readers[pin.name]] == [(name,)]
         return Pin(name, match.entry, shape) if sole and name not in self._pinned else pin
 
-    def _is_news(self, name: str, match: Match) -> bool:
+    def _improves_lineup(self, name: str, match: Counterpart) -> bool:
         walk = self._walk
-        if match.entry.root in walk.claimed or not is_telling(match.actual):
+        if match.entry.root in walk.claimed or not is_distinctive(match.actual):
             return False
         if name not in walk.values:
             return True

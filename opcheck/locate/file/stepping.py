@@ -10,7 +10,7 @@ from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import Array
 
 
-class Stepper(stepping.Stepper):
+class FileStepper(stepping.Stepper):
     def __init__(self, runner: PieceRunner, offsets: Mapping[str, Array] | None = None) -> None:
         super().__init__(runner, offsets)
         self._own: dict[Node, Lineage] = {}

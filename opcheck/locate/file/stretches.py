@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from opcheck.locate.file.matching import Match
+from opcheck.locate.file.matching import Counterpart
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, between
 from opcheck.onnx_graph import narrow, op_kinds
@@ -21,7 +21,7 @@ class Stretch:
 
     walk: Walk
     value: str
-    match: Match = field(compare=False)
+    match: Counterpart = field(compare=False)
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opcheck.locate.file.matching import Lineage, Match
+from opcheck.locate.file.matching import Counterpart, Lineage
 from opcheck.models.trace import Entry, Trace
 from opcheck.onnx_graph import op_kinds
 from opcheck.onnx_graph.file import Node, OnnxFile
@@ -22,7 +22,7 @@ class Walk:
     deferred: set[str]
     values: dict[str, Array] = field(default_factory=dict)
     """What the readers are given: the reference's value, where there is a match."""
-    matches: dict[str, Match] = field(default_factory=dict)
+    matches: dict[str, Counterpart] = field(default_factory=dict)
     lineages: dict[str, Lineage] = field(default_factory=dict)
     claimed: Counter[Entry] = field(default_factory=Counter)
     """The roots that have a match."""
@@ -49,7 +49,7 @@ class Walk:
         if theirs in other.matches:
             self.accept(name, other.matches[theirs])
 
-    def accept(self, name: str, match: Match) -> None:
+    def accept(self, name: str, match: Counterpart) -> None:
         self.matches[name] = match
         self.claimed[match.entry.root] += 1
 

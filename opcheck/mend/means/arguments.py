@@ -7,7 +7,7 @@ import torch
 
 from opcheck.exporter.private import schema_of
 from opcheck.fx import tensors
-from opcheck.mend.means.proposal import Fault, Proposal, by_name
+from opcheck.mend.means.proposal import FailingCall, Proposal, by_name
 
 Named = dict[str, Any]
 
@@ -87,7 +87,7 @@ _SIMPLIFIERS: dict[str, Callable[[Any, Named], Named]] = {
 }
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     if not fault.is_op:
         return
     op = fault.call.target

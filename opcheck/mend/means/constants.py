@@ -7,13 +7,20 @@ import torch
 
 from opcheck.fx.call import Slot
 from opcheck.judge import op_traits
-from opcheck.mend.means.proposal import Fault, Proposal, apply, is_fixed, on_inputs, output_shapes
+from opcheck.mend.means.proposal import (
+    FailingCall,
+    Proposal,
+    apply,
+    is_fixed,
+    on_inputs,
+    output_shapes,
+)
 
 _MOST_ELEMENTS = 1_000_000
 _FILLS = ("full", "full_like", "new_full", "fill", "ones_like", "zeros_like", "new_ones")
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     if not fault.gives_tensors or op_traits.is_random(call):
         return

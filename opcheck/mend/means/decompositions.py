@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from opcheck.exporter.private import decomposition_of, is_composite, python_code_of
-from opcheck.mend.means.proposal import Fault, Proposal
+from opcheck.mend.means.proposal import FailingCall, Proposal
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     if not fault.is_op:
         return
     op = fault.call.target

@@ -7,7 +7,7 @@ import torch
 
 from opcheck.fx import tensors
 from opcheck.fx.call import Slot
-from opcheck.mend.means.proposal import Fault, Proposal, apply, on_inputs
+from opcheck.mend.means.proposal import FailingCall, Proposal, apply, on_inputs
 
 _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16)
 # Each holds every value of the dtypes that go to it.
@@ -22,7 +22,7 @@ _EXACT = (
 _NOT_DATA = ("index", "indices", "mask", "condition", "target", "offsets", "repeats", "lengths")
 
 
-def propose_exact(fault: Fault) -> Iterator[Proposal]:
+def propose_exact(fault: FailingCall) -> Iterator[Proposal]:
     if not fault.gives_tensors:
         return
     present = _data_dtypes(fault)
@@ -36,7 +36,7 @@ def propose_exact(fault: Fault) -> Iterator[Proposal]:
             yield _between_casts(fault, change, f"computed in {tensors.dtype_name(dtype)}")
 
 
-def propose_narrower(fault: Fault) -> Iterator[Proposal]:
+def propose_narrower(fault: FailingCall) -> Iterator[Proposal]:
     """Last, and each says what it costs. float32 passes only under the user's own tolerance."""
     present = _data_dtypes(fault) if fault.gives_tensors else set()
     if torch.int64 in present:
@@ -50,7 +50,7 @@ def propose_narrower(fault: Fault) -> Iterator[Proposal]:
         yield _between_casts(fault, {torch.float64: torch.float32}, done)
 
 
-def propose_narrowest(fault: Fault) -> Iterator[Proposal]:
+def propose_narrowest(fault: FailingCall) -> Iterator[Proposal]:
     """For a runtime with no kernel of 64 bits. Every input that is tried has to fit."""
     present = _data_dtypes(fault) if fault.gives_tensors else set()
     if torch.int64 in present:
@@ -58,7 +58,7 @@ def propose_narrowest(fault: Fault) -> Iterator[Proposal]:
         yield _between_casts(fault, {torch.int64: torch.int32}, done)
 
 
-def _overflows(fault: Fault) -> bool:
+def _overflows(fault: FailingCall) -> bool:
     """Then a wider dtype only moves the limit, and any other cure is better."""
     for inputs in fault.failing:
         if all(each.isfinite().all() for each in tensors.tensors_in(list(inputs))):
@@ -68,7 +68,7 @@ def _overflows(fault: Fault) -> bool:
     return False
 
 
-def _data_slots(fault: Fault) -> set[int]:
+def _data_slots(fault: FailingCall) -> set[int]:
     call = fault.call
     return {
         slot.index
@@ -79,12 +79,14 @@ def _data_slots(fault: Fault) -> set[int]:
     }
 
 
-def _data_dtypes(fault: Fault) -> set[torch.dtype]:
+def _data_dtypes(fault: FailingCall) -> set[torch.dtype]:
     asked = [each for each in fault.call.named().values() if isinstance(each, torch.dtype)]
     return {*asked, *(fault.call.inputs[slot].dtype for slot in _data_slots(fault))}
 
 
-def _between_casts(fault: Fault, change: dict[torch.dtype, torch.dtype], done: str) -> Proposal:
+def _between_casts(
+    fault: FailingCall, change: dict[torch.dtype, torch.dtype], done: str
+) -> Proposal:
     call, slots = fault.call, _data_slots(fault)
     retyped = call.map_arguments(lambda argument: tensors.cast(argument, change))
 

@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 
-from opcheck.mend.means.proposal import Fault, Proposal, apply, expression_of, is_fixed, on_inputs
+from opcheck.mend.means.proposal import (
+    FailingCall,
+    Proposal,
+    apply,
+    expression_of,
+    is_fixed,
+    on_inputs,
+)
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     emptied = {
         expression_of(recorded): values

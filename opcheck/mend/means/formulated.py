@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from opcheck.mend.formulations import formulations_for
-from opcheck.mend.means.proposal import Fault, Proposal
+from opcheck.mend.means.proposal import FailingCall, Proposal
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     for formulation in formulations_for(fault.call.target) if fault.is_op else ():
         yield Proposal(f"written as {formulation.name}", formulation.function)
 
 
-def propose_in_float32(fault: Fault) -> Iterator[Proposal]:
+def propose_in_float32(fault: FailingCall) -> Iterator[Proposal]:
     """Many runtimes lack float64, in which many formulations compute."""
     for each in propose(fault) if torch.float64 not in fault.call.dtypes else ():
         with contextlib.suppress(Exception):

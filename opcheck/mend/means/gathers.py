@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opcheck.fx import tensors
 from opcheck.mend.means.proposal import (
-    Fault,
+    FailingCall,
     Proposal,
     apply,
     is_fixed,
@@ -21,7 +21,7 @@ from opcheck.mend.means.proposal import (
 _MOST_INDICES = 4_000_000
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     if not (fault.gives_tensors and call.inputs and all(map(torch.is_tensor, call.inputs))):
         return
@@ -38,7 +38,7 @@ def propose(fault: Fault) -> Iterator[Proposal]:
             return
 
 
-def _as_gather(fault: Fault, leading: int) -> Proposal | None:
+def _as_gather(fault: FailingCall, leading: int) -> Proposal | None:
     """Runs the op on numbered elements, and sees where each of them ends up."""
     call, dtype = fault.call, fault.call.inputs[0].dtype
     in_double = call.map_arguments(lambda argument: tensors.cast(argument, {dtype: torch.float64}))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.mend.means.proposal import Fault, Proposal, apply, on_inputs, shared_leading_axes
+from opcheck.mend.means.proposal import FailingCall, Proposal, apply, on_inputs, shared_leading_axes
 
 _MOST_ROWS = 4096
 _MOST_ELEMENTS = 4_000_000
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     if not fault.gives_tensors or len(call.inputs) != 1 or call.used is not None:
         return
@@ -26,11 +26,11 @@ def propose(fault: Fault) -> Iterator[Proposal]:
                 return
 
 
-def _in_double(fault: Fault, values: Tensor) -> Tensor:
+def _in_double(fault: FailingCall, values: Tensor) -> Tensor:
     return apply(fault.call, [values.double()])[0].double()  # type: ignore[no-any-return]
 
 
-def _is_linear(fault: Fault) -> bool:
+def _is_linear(fault: FailingCall) -> bool:
     one, other = torch.randn(2, *fault.example[0].shape, dtype=torch.float64)
     return all(
         torch.allclose(
@@ -41,7 +41,7 @@ def _is_linear(fault: Fault) -> bool:
     )
 
 
-def _as_matrix(fault: Fault, leading: int) -> Proposal | None:
+def _as_matrix(fault: FailingCall, leading: int) -> Proposal | None:
     example = fault.example[0]
     inner, outer = example.shape[leading:], _in_double(fault, example).shape[leading:]
     count = math.prod(inner)

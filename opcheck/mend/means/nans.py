@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from opcheck.fx import tensors
-from opcheck.mend.means.proposal import Fault, Proposal, apply, on_inputs
+from opcheck.mend.means.proposal import FailingCall, Proposal, apply, on_inputs
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     given = tensors.tensors_in(fault.failing)
     if fault.gives_tensors and any(t.is_floating_point() and t.isnan().any() for t in given):
         for sign, end in ((1.0, "largest"), (-1.0, "smallest")):
             yield Proposal(f"made to take NaN for the {end} value", _with_nan_at(fault, sign))
 
 
-def _with_nan_at(fault: Fault, sign: float) -> Any:
+def _with_nan_at(fault: FailingCall, sign: float) -> Any:
     call = fault.call
 
     def compute(inputs: list[Any]) -> list[Any]:

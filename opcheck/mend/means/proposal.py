@@ -26,7 +26,7 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class Fault:
+class FailingCall:
     """A failing call."""
 
     call: Call

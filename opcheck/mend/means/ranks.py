@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from opcheck.fx import tensors
-from opcheck.mend.means.proposal import Fault, Proposal, apply, on_inputs, output_shapes
+from opcheck.mend.means.proposal import FailingCall, Proposal, apply, on_inputs, output_shapes
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     given = tensors.tensors_in(call.inputs)
     if not fault.gives_tensors or not given:

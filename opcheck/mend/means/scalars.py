@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcheck.mend.means.proposal import Fault, Proposal
+from opcheck.mend.means.proposal import FailingCall, Proposal
 
 _ON_TENSORS: dict[Any, Callable[..., Any]] = {
     math.floor: torch.floor,
@@ -27,7 +27,7 @@ _ON_TENSORS: dict[Any, Callable[..., Any]] = {
 _HELD_AS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     target, dtype = fault.call.target, _HELD_AS.get(type(fault.call.output))
     if fault.is_op or dtype is None:
         return

@@ -8,12 +8,12 @@ import torch
 
 from opcheck.exporter.private import schema_of
 from opcheck.fx import tensors
-from opcheck.mend.means.proposal import Fault, Proposal, by_name
+from opcheck.mend.means.proposal import FailingCall, Proposal, by_name
 
 _IN_DOUBLE = dict.fromkeys((*tensors.HALVES, torch.float32), torch.float64)
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     if not fault.gives_tensors or call.used is not None or not call.output.is_floating_point():
         return

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opcheck.judge.compare import distance
-from opcheck.mend.means.proposal import Fault, Proposal, apply, on_inputs, returns_soon
+from opcheck.mend.means.proposal import FailingCall, Proposal, apply, on_inputs, returns_soon
 
 Kind = tuple[tuple[float, ...], Callable[[Tensor], Tensor]]
 """Some values of a kind, and the test for that kind."""
@@ -29,7 +29,7 @@ _ORDINARY: tuple[Kind, ...] = (
 _WRONG = 1e-2
 
 
-def propose(fault: Fault) -> Iterator[Proposal]:
+def propose(fault: FailingCall) -> Iterator[Proposal]:
     call = fault.call
     if not fault.gives_tensors or torch.Tag.pointwise not in call.target.tags or call.used:
         return
@@ -56,14 +56,14 @@ def propose(fault: Fault) -> Iterator[Proposal]:
         yield Proposal("guarded at zeros, infinities and NaN", on_inputs(call, compute))
 
 
-def _samples(fault: Fault, kinds: Sequence[Kind]) -> list[list[Tensor]]:
+def _samples(fault: FailingCall, kinds: Sequence[Kind]) -> list[list[Tensor]]:
     return [
         [torch.full_like(like, x) for like, x in zip(fault.example, point, strict=True)]
         for point in itertools.product(*(values for values, _ in kinds))
     ]
 
 
-def _correction(fault: Fault, kinds: Sequence[Kind]) -> Answer | None:
+def _correction(fault: FailingCall, kinds: Sequence[Kind]) -> Answer | None:
     """If the runtime is wrong on these kinds: a constant or an operand that is right on all."""
     samples = _samples(fault, kinds)
     wanted = [apply(fault.call, inputs)[0] for inputs in samples]

@@ -35,12 +35,12 @@ def fewer_optimizations(failure: Failure, trial: Trial) -> Iterator[Build | Refu
         return
     if finding.stage == "optimizer":
         # Judged without the runtime's fusions, which may hide another fault.
-        search = _Search(failure, trial, "none")
+        search = _RuleSearch(failure, trial, "none")
         yield search.without_rules()
         snippet = "torch.onnx.export(..., optimize=False)"
         yield search.if_right(build.planned(_WITHOUT_OPTIMIZER, snippet, optimizes=False))
     else:
-        search = _Search(failure, trial, "default")
+        search = _RuleSearch(failure, trial, "default")
         yield search.if_right(build.planned(_WITHOUT_SHAPES, forgets_shapes=True))
         yield search.unfused()
         yield search.without_rules()
@@ -73,7 +73,7 @@ def true_shapes(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     yield trial.build.planned(done, open_axes=opened, forgets_shapes=True)
 
 
-class _Search:
+class _RuleSearch:
     """Tries a plan on the failure's own case, which is far cheaper than a check."""
 
     def __init__(self, failure: Failure, trial: Trial, level: Optimization) -> None:

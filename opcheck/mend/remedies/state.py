@@ -16,7 +16,7 @@ from opcheck.inputs.other_values import other_values
 from opcheck.inputs.shapes import resized_along
 from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
-from opcheck.mend.hidden_state import KEYWORD, Attribute, Part, WithState, find_state
+from opcheck.mend.hidden_state import KEYWORD, Attribute, StateTensor, WithState, find_state
 from opcheck.mend.remedies.arguments import with_arguments
 from opcheck.mend.remedies.stand_ins import following_data
 from opcheck.mend.trial import Trial
@@ -68,7 +68,7 @@ def _state_of(subject: Subject, seed: int) -> list[Attribute]:
 
 
 def _with_state(
-    subject: Subject, attributes: Sequence[Attribute], parts: Sequence[Part]
+    subject: Subject, attributes: Sequence[Attribute], parts: Sequence[StateTensor]
 ) -> Subject:
     (args, kwargs), shapes = subject.exporter.arguments(subject.model, subject.args)
     own = [dict.fromkeys(part.dynamic, torch.export.Dim.AUTO) or None for part in parts]
@@ -81,7 +81,7 @@ def _with_state(
     return with_arguments(subject, arguments, shapes, WithState.like(subject.model, attributes))
 
 
-def _name_state(parts: Sequence[Part], model: ir.Model) -> None:
+def _name_state(parts: Sequence[StateTensor], model: ir.Model) -> None:
     graph, count = model.graph, len(parts)
     given = [value for value in graph.inputs if not value.is_initializer()]
     ends = list(zip(parts, given[-count:], graph.outputs[-count:], strict=True))
@@ -103,7 +103,7 @@ def _name_state(parts: Sequence[Part], model: ir.Model) -> None:
     NameFixPass()(model)
 
 
-def _read(ends: Sequence[tuple[Part, ir.Value, ir.Value]], graph: ir.Graph) -> Any:
+def _read(ends: Sequence[tuple[StateTensor, ir.Value, ir.Value]], graph: ir.Graph) -> Any:
     """What no output ever depends on, such as a kept attention map, is no state."""
     seen: set[ir.Value] = set()
     later, waiting = {value: output for _, value, output in ends}, list(graph.outputs)
@@ -115,7 +115,7 @@ def _read(ends: Sequence[tuple[Part, ir.Value, ir.Value]], graph: ir.Graph) -> A
     return [end for end in ends if end[1] in seen]
 
 
-def _spread(part: Part, value: ir.Value, inputs: Sequence[ir.Value], graph: ir.Graph) -> Any:
+def _spread(part: StateTensor, value: ir.Value, inputs: Sequence[ir.Value], graph: ir.Graph) -> Any:
     """Zeros have to fit any batch, so they have size 1 there, and the graph expands them."""
     sizes: dict[object, tuple[ir.Value, int]] = {
         size: (each, axis)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opcheck.mend.changes import WHOLE_MODEL
 from opcheck.mend.rewrites import exportable
-from opcheck.mend.rewrites.sources import Source, changed_lines
+from opcheck.mend.rewrites.sources import ModuleSource, changed_lines
 from opcheck.mend.rewrites.text import RUNTIME, end_of, start_of
 from opcheck.results.mending import Change, SourceEdit
 
@@ -18,10 +18,10 @@ _IMPORT = f"from {__package__} import {RUNTIME}\n"
 
 
 def changes_of(
-    sources: Sequence[Source], assumptions: Iterable[tuple[str, int, str]]
+    sources: Sequence[ModuleSource], assumptions: Iterable[tuple[str, int, str]]
 ) -> Iterator[Change]:
     """One for each function. An assumption goes with the nearest rewrite above its line."""
-    stated: dict[Source, list[str]] = {source: [] for source in sources}
+    stated: dict[ModuleSource, list[str]] = {source: [] for source in sources}
     for path, line, what in assumptions:
         places = {source: source.done[0][1] for source in sources}
         nearest = min(places, key=lambda s: (places[s].path != path, abs(places[s].line - line)))
@@ -39,7 +39,7 @@ def changes_of(
         )
 
 
-def _edits(source: Source, old: list[str], new: list[str]) -> Iterator[SourceEdit]:
+def _edits(source: ModuleSource, old: list[str], new: list[str]) -> Iterator[SourceEdit]:
     if f"{RUNTIME}." in source.text and not re.search(rf"import {RUNTIME}\b", source.original):
         yield SourceEdit(source.path, _line_for_import(source.original), "", _IMPORT)
     for _, start, end, first, last in changed_lines(old, new):

@@ -12,8 +12,8 @@ from opcheck.mend.rewrites import expressions, statements
 from opcheck.mend.rewrites.exportable.branching import TooManyWays
 from opcheck.mend.rewrites.exportable.graph import Unmergeable
 from opcheck.mend.rewrites.exportable.sequences import UnknownLength
-from opcheck.mend.rewrites.sites import Site, Stop, stops_of
-from opcheck.mend.rewrites.sources import Source, outermost, source_of, swapped_in
+from opcheck.mend.rewrites.sites import CodeSite, Stop, stops_of
+from opcheck.mend.rewrites.sources import ModuleSource, outermost, source_of, swapped_in
 from opcheck.mend.rewrites.text import RUNTIME, Text, end_of, start_of
 from opcheck.results.base import Location
 from opcheck.support import debug
@@ -22,7 +22,7 @@ _MOST_EDITS = 80
 _NEEDS_VALUE = re.compile(r"data-dependent|DataDependent|SymFloat\.__format__")
 _NEEDS_INDEX = re.compile(r"specialized integer|__index__ returned|unhashable type: non-nested")
 
-Sources = dict[tuple[str, str], Source]
+Sources = dict[tuple[str, str], ModuleSource]
 """By path and name."""
 
 
@@ -73,7 +73,7 @@ def _line_of(stop: Stop) -> tuple[str, int]:
     return (site.code.co_filename, site.start[0]) if site else ("", 0)
 
 
-def _edited(stop: Stop, sources: Sources) -> Source | None:
+def _edited(stop: Stop, sources: Sources) -> ModuleSource | None:
     """A lambda or a comprehension has no statements, so its caller's line is tried too."""
     inline = sum(1 for _ in itertools.takewhile(lambda site: site.is_inline, stop.sites))
     nearest = stop.sites if isinstance(stop.error, Unmergeable) else stop.sites[: inline + 1]
@@ -97,11 +97,11 @@ def _edited(stop: Stop, sources: Sources) -> Source | None:
     return None
 
 
-def _last_resorts(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None]:
+def _last_resorts(text: Text, node: Any, site: CodeSite, stop: Stop) -> Iterator[str | None]:
     yield statements.keep_until(text, node)
 
 
-def _edits(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None]:
+def _edits(text: Text, node: Any, site: CodeSite, stop: Stop) -> Iterator[str | None]:
     """Each gives what it has done, or None if it has left the text alone."""
     error, is_inline = stop.error, site.is_inline
     said = f"{type(error).__name__} {error}" if error else ""
@@ -137,7 +137,7 @@ def _edits(text: Text, node: Any, site: Site, stop: Stop) -> Iterator[str | None
         yield expressions.tensors_for_floats(text, text.function_of(node))
 
 
-def _iterates(text: Text, node: ast.AST, site: Site) -> bool:
+def _iterates(text: Text, node: ast.AST, site: CodeSite) -> bool:
     """Whether it takes the items of a loop, or makes the sequence that the loop goes over."""
     if site.operation in ("GET_ITER", "FOR_ITER"):
         return True

@@ -22,7 +22,7 @@ _NUMPY = os.path.dirname(numpy.__file__) + os.sep
 
 
 @dataclass(frozen=True)
-class Site:
+class CodeSite:
     code: CodeType
     names: Mapping[str, Any] = field(compare=False)
     """Its globals."""
@@ -40,7 +40,7 @@ class Site:
 class Stop:
     """An error or a guard."""
 
-    sites: tuple[Site, ...]
+    sites: tuple[CodeSite, ...]
     """Innermost first."""
     error: BaseException | None = None
     guard: Guard | None = None
@@ -93,7 +93,7 @@ def _is_own(frame: FrameType) -> bool:
     return source.own_line([place]) is not None and not place.path.startswith(_NUMPY)
 
 
-def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, ...]:
+def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[CodeSite, ...]:
     sites = []
     for frame, offset in frames:
         if _is_own(frame):
@@ -104,6 +104,6 @@ def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[Site, ...]:
     return tuple(sites)
 
 
-def _site(code: CodeType, names: Mapping[str, Any], instruction: dis.Instruction) -> Site:
+def _site(code: CodeType, names: Mapping[str, Any], instruction: dis.Instruction) -> CodeSite:
     line, end_line, column, end_column = (each or 0 for each in instruction.positions or [0] * 4)
-    return Site(code, names, instruction.opname, (line, column), (end_line, end_column))
+    return CodeSite(code, names, instruction.opname, (line, column), (end_line, end_column))

@@ -15,7 +15,7 @@ from opcheck.results.base import Location
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     """The text of a module in which one outermost function, and nothing else, may be rewritten."""
 
     path: str
@@ -51,16 +51,16 @@ def outermost(qualified_name: str) -> str:
     return qualified_name.partition(".<locals>")[0]
 
 
-def source_of(code: CodeType) -> Source | None:
+def source_of(code: CodeType) -> ModuleSource | None:
     path, name = code.co_filename, outermost(code.co_qualname)
     if not (text := "".join(linecache.getlines(path))) or "<" in name:
         return None
     own = (each for each in functions_in(path) if outermost(each.__code__.co_qualname) == name)
-    return Source(path, name, text, text, tuple(own))
+    return ModuleSource(path, name, text, text, tuple(own))
 
 
 @contextlib.contextmanager
-def swapped_in(sources: Iterable[Source], as_original: bool = True) -> Iterator[None]:
+def swapped_in(sources: Iterable[ModuleSource], as_original: bool = True) -> Iterator[None]:
     """``as_original``, the new code reports the lines of the user's file."""
     with contextlib.ExitStack() as stack:
         for source in sources:
@@ -78,7 +78,7 @@ def swapped_in(sources: Iterable[Source], as_original: bool = True) -> Iterator[
         yield
 
 
-def _compiled(source: Source, as_original: bool) -> CodeType:
+def _compiled(source: ModuleSource, as_original: bool) -> CodeType:
     tree = ast.parse(source.text)
     lines = source.original_lines() if as_original else None
     for node in ast.walk(tree) if lines else ():

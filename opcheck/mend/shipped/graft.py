@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opcheck.locate.file.walk import Walk
-from opcheck.models.trace import Entry, is_telling
+from opcheck.models.trace import Entry, is_distinctive
 from opcheck.onnx_graph import narrow, op_kinds
 from opcheck.onnx_graph.editing import Edit
 from opcheck.onnx_graph.file import Node, OnnxFile
@@ -112,7 +112,7 @@ class _Graft:
             if self._position(name) < last and name not in walk.beyond
             if walk.values[name].shape == entry.value.shape
             if walk.matches[name].lineage.reach == entry.reach
-            if self._position(name) < 0 or is_telling(entry.value)
+            if self._position(name) < 0 or is_distinctive(entry.value)
         ]
         if not offers:
             return ""

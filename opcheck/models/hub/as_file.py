@@ -23,7 +23,7 @@ _OF_A_CACHE = re.compile(r"past|present|cache|kv|key|value", re.IGNORECASE)
 _ENCODED = re.compile(r"encoder_(last_)?(hidden|outputs)")
 
 
-class Slot(NamedTuple):
+class CacheSlot(NamedTuple):
     """One tensor of a cache."""
 
     is_crossed: bool
@@ -31,11 +31,11 @@ class Slot(NamedTuple):
     half: str
 
 
-Role = Slot | str
+Role = CacheSlot | str
 """For a decoder, a text is the keyword of a decoder-only model, or one of those above."""
 
 
-def slots_of(values: Sequence[Any]) -> dict[str, Slot]:
+def slots_of(values: Sequence[Any]) -> dict[str, CacheSlot]:
     """By the layers and halves that the names give, or else in order."""
     names = [
         name_of(each)
@@ -49,7 +49,7 @@ def slots_of(values: Sequence[Any]) -> dict[str, Slot]:
         half = re.search(r"key|value|(?<![a-z])[kv](?![a-z])", plain)
         is_value = half[0][0] == "v" if half and numbers else at % 2
         layer = numbers[0] if half and numbers else at // 2
-        slots[name] = Slot(
+        slots[name] = CacheSlot(
             bool(re.search("encoder|cross", plain)), layer, ("key", "value")[is_value]
         )
     return slots
@@ -104,7 +104,7 @@ class FilePart:
             name: "logits" if name == answer else role
             for name, role in roles.items()
             if name == answer or name not in plain
-            if not (has_dummies and isinstance(role, Slot) and role.is_crossed)
+            if not (has_dummies and isinstance(role, CacheSlot) and role.is_crossed)
         }
 
     @cached_property
@@ -153,7 +153,7 @@ class FilePart:
             parts = given["input_ids"], encoded, given.get(ENCODER_MASK), own, crossed
             logits, own, crossed = cached.decoded(model, *parts)
         present: dict[Role, Any] = {
-            Slot(is_crossed, at, half): value
+            CacheSlot(is_crossed, at, half): value
             for is_crossed, layers in ((False, own), (True, crossed))
             for at, layer in enumerate(layers)
             for half, value in layer.items()
@@ -173,9 +173,9 @@ class FilePart:
         known[BRANCH], tokens = torch.tensor([self.kind == "later"]), known["input_ids"]
         if self.kind != "later":
             start = {**known, "input_ids": tokens[:, :1], "attention_mask": None}
-            takes_cache = any(isinstance(role, Slot) for role in self.inputs.values())
+            takes_cache = any(isinstance(role, CacheSlot) for role in self.inputs.values())
             after = self.called({**start, "position_ids": None}) if takes_cache else {}
-            for slot in (role for role in after if isinstance(role, Slot)):
+            for slot in (role for role in after if isinstance(role, CacheSlot)):
                 known[slot] = after[slot] * 0 if slot.is_crossed else after[slot][:, :, :0]
             return known
         mask = known.setdefault("attention_mask", torch.ones_like(tokens))
@@ -234,6 +234,6 @@ class AsFile(torch.nn.Module):
 def _layers(given: Mapping[Role, Tensor], is_crossed: bool) -> list[cached.Layer]:
     layers: dict[int, cached.Layer] = {}
     for role, value in given.items():
-        if isinstance(role, Slot) and role.is_crossed == is_crossed:
+        if isinstance(role, CacheSlot) and role.is_crossed == is_crossed:
             layers.setdefault(role.layer, {})[role.half] = value
     return [layers[at] for at in sorted(layers)]

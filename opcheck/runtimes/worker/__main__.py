@@ -34,7 +34,7 @@ from opcheck.support.processes import take_stdin, write_no_core_dump
 _MOST_SESSIONS = 256
 
 
-class Host:
+class Requests:
     """The requests that the worker answers."""
 
     def __init__(self) -> None:
@@ -125,7 +125,7 @@ def _listen(receiver: Receiver, requests: "queue.SimpleQueue[Any]", folder: Path
     os._exit(0)
 
 
-def _answer(host: Host, sender: Sender, method: str, arguments: tuple[Any, ...]) -> None:
+def _answer(host: Requests, sender: Sender, method: str, arguments: tuple[Any, ...]) -> None:
     try:
         sender.send(getattr(host, method)(*arguments))
     except (RuntimeFailure, InputError, OSError) as error:
@@ -144,7 +144,7 @@ def main() -> None:
     receiver = Receiver(os.fdopen(take_stdin(), "rb"), folder / "requests")
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(receiver, requests, folder), daemon=True).start()
-    host = Host()
+    host = Requests()
     while True:
         _answer(host, sender, *requests.get())
 

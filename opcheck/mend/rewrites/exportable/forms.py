@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import sequences
 from .graph import Unmergeable, common_shape, expression, pytree
-from .sequences import NUMBERS, Layout, Rows
+from .sequences import NUMBERS, ItemLayout, Rows
 
 UNSET = object()
 """A variable with no value. Python would not read it, so any value may take its place."""
@@ -85,7 +85,7 @@ def _leaf(values: Sequence[Any], flags: bool) -> Form:
     return Form(tensors, next if shapes else lambda tensors: sequences.as_number(next(tensors)))
 
 
-def _rows(layout: Layout) -> Form:
+def _rows(layout: ItemLayout) -> Form:
     def tensors(value: Any) -> list[Tensor]:
         rows = layout.rows([] if value is UNSET else sequences.unwrapped(value))
         return [rows.data] if rows.sizes is None else [rows.data, rows.sizes]

@@ -96,7 +96,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ItemLayout:
     """What the items of some lists have in common."""
 
     shape: list[Any]
@@ -143,7 +143,7 @@ def dtype_of(values: Sequence[Any]) -> torch.dtype:
     return [torch.bool, *itertools.accumulate(dtypes, torch.promote_types)][-1]
 
 
-def layout_of(items: Sequence[Any]) -> Layout:
+def layout_of(items: Sequence[Any]) -> ItemLayout:
     if not all(isinstance(item, (Tensor, Rows, *NUMBERS)) for item in items):
         raise Unmergeable("lists of different lengths, whose items are neither tensors nor numbers")
     shapes = [i.item_shape if isinstance(i, Rows) else getattr(i, "shape", ()) for i in items]
@@ -152,7 +152,7 @@ def layout_of(items: Sequence[Any]) -> Layout:
         raise Unmergeable("a list of tensors that differ in more than one axis")
     dtype = dtype_of([item.data if isinstance(item, Rows) else item for item in items])
     are_numbers = all(getattr(item, "are_numbers", isinstance(item, NUMBERS)) for item in items)
-    return Layout(shape, dtype, are_numbers)
+    return ItemLayout(shape, dtype, are_numbers)
 
 
 def has_rows(value: Any) -> bool:
