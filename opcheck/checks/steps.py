@@ -138,7 +138,7 @@ class Followed:
         elif loop.is_hidden:
             self.doubt = judged.outcome if isinstance(judged.outcome, Inconclusive) else None
             return self.doubt is None
-        else:
+        elif self._origin != "made up":
             # Rounding has carried the two sides apart, so both go on from the reference's state.
             self._own, self._history = {}, []
         return True
@@ -146,6 +146,8 @@ class Followed:
     def _is_drift(self, forced: Judged) -> bool:
         """Not where a choice that rounding flips is the cause, or where rounding is not known."""
         is_known = bool(self.comparison.traits.kind) or self.comparison.reference.rounds_over_steps
+        if self._origin == "made up":  # Then the KL says whether it has gone too far.
+            return False
         return is_known and (forced.outcome == MATCH or forced.level == "warning")
 
     def _case(self, at: int, step: Step, steps: list[Inputs]) -> Case:

@@ -81,6 +81,7 @@ class Generation(Courses):
         part, roles, example = self._part, self._roles, self._example.inputs
         given = [part.outputs[name] for name in self._reference.output_names]
         fed = [r for r in given if isinstance(r, CacheSlot) and r in roles and part.kind != "first"]
+        fed = [] if self._options.state == {} else fed
         links = {given.index(role): roles.index(role) for role in fed}
         dynamic = {
             (at, axis): _ANY_SIZE

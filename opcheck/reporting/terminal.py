@@ -198,8 +198,13 @@ def _worst_lines(found: Agreement) -> Iterator[Line]:
 def _precision_lines(loss: PrecisionLoss, run: Run) -> Iterator[Line]:
     where = " on your inputs" if run.agreement else ""
     yield line(f"The file uses {loss.kind}. Signal over noise{where}, by output:", "bold")
-    rows = [[f"  {output.name}", outcomes.output_noise(output)] for output in loss.outputs]
+    # A decoder has dozens of caches.
+    first, rest = loss.outputs[:1], sorted(loss.outputs[1:], key=lambda each: float(each.snr_db))
+    shown = [each for each in loss.outputs if each in (*first, *rest[:_MOST_ANSWERS])]
+    rows = [[f"  {output.name}", outcomes.output_noise(output)] for output in shown]
     yield from map(line, tables.aligned(rows))
+    if more := len(loss.outputs) - len(shown):
+        yield line(f"  and {more} more, with less noise")
     if layers := outcomes.costliest(loss):
         yield line("The costliest layers, with the ratio if only that one were narrow:", "bold")
         rows = [

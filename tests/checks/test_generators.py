@@ -162,7 +162,8 @@ def test_a_mask_and_token_types_need_not_be_named():
 @pytest.mark.slow
 def test_the_files_of_transformers_own_exporter():
     exporters = pytest.importorskip("transformers.exporters")
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**MISTRAL)).eval()
+    settings = transformers.MistralConfig(**MISTRAL, sliding_window=16)
+    model = transformers.MistralForCausalLM(settings).eval()
     inputs = {"input_ids": TOKENS.repeat(2, 1), "attention_mask": torch.ones(2, 6).long()}
     config = exporters.OnnxConfig(dynamic=True)
     exporters.OnnxExporter().export_for_generation(model, inputs, config).save_pretrained("own")

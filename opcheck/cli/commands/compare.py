@@ -39,4 +39,6 @@ def compare(
     words = ["compare", reference, str(file), *replace(given, inputs=None).words]
     report = with_replay_command(report, words, outputs.output or log, checking)
     arguments = [reference, "--from", str(file), *given.words]
-    raise typer.Exit(delivery.finish(with_fix_command(report, arguments, checking), partial=True))
+    if all(run.file == str(file) for run in report.runs):  # fix takes one file.
+        report = with_fix_command(report, arguments, checking)
+    raise typer.Exit(delivery.finish(report, partial=True))

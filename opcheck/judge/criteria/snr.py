@@ -70,6 +70,8 @@ class Snr(Criterion):
         if any(new is not old for new, old in zip(kept, expected, strict=True)):
             expected, actual = kept, without_padding(actual, masks, case.inputs)
             self.caveats = [_PADDING] if case.is_real else self.caveats
+        if case.origin == "made up" and _token_counts(case):
+            actual = list(map(_level_with, self.traits.names, actual, expected))
         return snr.ratios(self.traits.names, expected, actual, self.traits.ranked)
 
     def _level(self, case: Case, ratio: snr.Ratio, is_float: bool) -> Level:
@@ -84,6 +86,14 @@ class Snr(Criterion):
         usual = min(self._usual.get(ratio.name, 0), limits.ROUGHLY_EQUAL_DB)
         least = max(min(limits.COLLAPSED_DB, self.limits.error), usual - limits.COLLAPSE_BY_DB)
         return level if ratio.db < (least if is_float else limits.COLLAPSED_DB) else "none"
+
+
+def _level_with(name: str, actual: Tensor, expected: Tensor) -> Tensor:
+    """A shift of all the tokens' logits changes no answer, and may be most of their noise."""
+    is_of_tokens = "logits" in name and actual.ndim == 3 and actual.is_floating_point()
+    if not is_of_tokens or actual.shape != expected.shape or actual.shape[2] < 2:
+        return actual
+    return actual - (actual - expected).median(-1, keepdim=True).values.nan_to_num(0, 0, 0)
 
 
 def _token_counts(case: Case) -> list[int]:

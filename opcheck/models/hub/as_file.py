@@ -40,7 +40,8 @@ def slots_of(values: Sequence[Any]) -> dict[str, CacheSlot]:
     names = [
         name_of(each)
         for each in values
-        if _OF_A_CACHE.search(name_of(each)) and len(declared_shape(each) or "....") == 4
+        if _OF_A_CACHE.search(name_of(each))
+        if (shape := declared_shape(each)) is None or len(shape) == 4
     ]
     slots = {}
     for at, name in enumerate(names):
@@ -76,6 +77,11 @@ class FilePart:
     kind: Kind
     prompt: Inputs
     """The example, as the model itself takes it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A call needs the file's ends, and not its graph."""
+        ends = {"inputs": self.inputs, "outputs": self.outputs, "shapes": self.shapes}
+        return {**vars(self), **ends, "file": OnnxFile(self.file.path)}
 
     @property
     def decodes(self) -> bool:
@@ -130,6 +136,8 @@ class FilePart:
             known.setdefault("position_ids", (plain if counted is None else counted)[:, -new:])
             known.setdefault("token_type_ids", torch.zeros_like(tokens))
             known |= {"cache_position": plain[0, -new:], "num_logits_to_keep": torch.tensor(0)}
+        for role in (each for each in self.inputs.values() if "sliding_window" in str(each)):
+            known[role] = torch.tensor(self.model.config.get_text_config().sliding_window)
         if lacking := [name for name, role in self.inputs.items() if role not in known]:
             raise InputError(
                 f"{self.file.path.name} takes {', '.join(lacking[:4])}, which opcheck cannot make"
