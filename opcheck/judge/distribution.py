@@ -74,11 +74,14 @@ def compare_laws(index: int, actual: Tensor, expected: Tensor) -> Match | Differ
     if not varies.any():
         return MATCH
     scores = _standardized(got, want)[:, varies]
-    for what, values in (("mean", scores), ("spread", scores.abs())):
+    # The spread of a coin says nothing that its mean does not.
+    from_the_ends = (scores - scores.amin(0)).minimum(scores.amax(0) - scores)
+    sizes = scores.abs() * (from_the_ends.amax(0) > limits.COIN_SLACK)
+    for what, values in (("mean", _tempered(scores)), ("spread", _tempered(sizes))):
         if _sides_differ(values) or _sides_differ(values.mean(1)):
             detail = f"in {len(got)} draws from each side, output {index} has another {what}"
             return Differs(rules.WRONG_VALUES, "has another distribution", detail, output=index)
-    if _sides_differ(scores.mean(1).abs()):
+    if _sides_differ(_tempered(scores).mean(1).abs()):
         detail = f"the elements of output {index} are not drawn apart from each other"
         return Differs(rules.WRONG_VALUES, "has another distribution", detail, output=index)
     return MATCH
@@ -104,6 +107,17 @@ def _sides_differ(values: Tensor) -> bool:
     # Where a single draw stands out, every split is as far apart as any other, but for rounding.
     reach = (chance.max() - chance.mean()).clamp(min=1e-3 * float(chance.mean()))
     return bool(beyond > limits.TIMES_SHUFFLED * reach)
+
+
+def _tempered(values: Tensor) -> Tensor:
+    """With less weight on each element that is far apart, so that no single one decides.
+
+    A generator that is seeded with a counter starts each run with nearly the same number.
+    """
+    ours, theirs = values.chunk(2)
+    chance = values.std(0) * (2 / len(ours)) ** 0.5
+    gaps = (ours.mean(0) - theirs.mean(0)).abs() / (chance + _TINY)
+    return values / (gaps / limits.MOST_DEVIATIONS_OF_ONE).clamp_(min=1)
 
 
 def _standardized(got: Tensor, want: Tensor) -> Tensor:

@@ -346,7 +346,11 @@ HARMLESS_DB = 60
 LAW_DRAWS = (32, 256)
 """Draws of one op, fewest and most: the smaller its output, the more it gets."""
 LAW_ELEMENTS = 2048
-"""Elements kept of each draw: with the fewest draws, a spread that is 3% off shows."""
+"""Elements kept of each draw: with the fewest draws, a mean that is 4% of a deviation off shows."""
+COIN_SLACK = 0.03
+"""Deviations: an element that is always this near to one of two values has only those, rounded."""
+MOST_DEVIATIONS_OF_ONE = 2.5
+"""Standard errors: the most that one element's gap between the sides counts for, beside others."""
 DRAWS = 16
 """Runs of each side: the fewest at which a shuffle test can tell a shift of one deviation."""
 NARROW_DRAW_STEPS = 8

@@ -220,11 +220,11 @@ def test_nothing_checked_is_not_success():
 
 @pytest.mark.slow
 def test_min_coverage():
-    def partly_random(x):
-        return x.sin(), torch.rand_like(x)
+    def with_stale_memory(x):
+        return torch.empty_like(x).copy_(x)
 
-    assert check(partly_random, randn(3), min_coverage=0.5).status == 0
-    assert check(partly_random, randn(3), min_coverage=0.6).status == 4
+    assert check(with_stale_memory, randn(3), min_coverage=0.5).status == 0
+    assert check(with_stale_memory, randn(3), min_coverage=0.9).status == 4
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from onnxscript import opset20 as op
 
 from opcheck import Report
 from opcheck.baselines.compact import encode_baseline
@@ -15,7 +16,7 @@ from opcheck.batch.jobs.job import Job, failure
 from opcheck.results import rules
 from tests import logs
 from tests.logs import at, bypass, fail, finding, model_fail, model_ok, ok, run, sampled, sweep
-from tests.support import WRONG_GELU, Mlp, check, command, python, randn
+from tests.support import WRONG_GELU, Mlp, aten, check, command, python, randn
 
 
 @pytest.fixture(params=["full", "compact"])
@@ -97,14 +98,14 @@ def test_another_folder_moved_lines_and_other_error_sizes_change_nothing(tmp_pat
 
 
 @pytest.mark.slow
-def test_dropout_left_on_is_lost_coverage(changes):
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout())
-    old = check(model, randn(2, 8)).runs[0]
-    model.eval = model.train
-    status, news = changes(old, check(model, randn(2, 8)).runs[0])
-    # In eval mode, torch 2.13 makes a clone of dropout, and 2.16 no node at all.
-    change = "lost" if len(old.nodes) == 2 else "new"
-    assert (status, news) == (1, [("lost", "model"), (change, "native_dropout")])
+def test_noise_that_can_no_longer_be_shared_is_lost_coverage(changes):
+    def mirrored(self, pin_memory: bool = False):
+        return op.Neg(op.RandomNormalLike(self))
+
+    old = check(torch.randn_like, randn(2, 8)).runs[0]
+    new = check(torch.randn_like, randn(2, 8), table={aten.randn_like.default: mirrored}).runs[0]
+
+    assert changes(old, new) == (1, [("lost", "model"), ("lost", "randn_like")])
 
 
 OTHER_LINE = at("z = gelu(y)", 4)

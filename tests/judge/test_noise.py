@@ -207,3 +207,16 @@ def test_a_kernel_that_draws_from_another_law_is_found():
     [result] = fails(opcheck.compare(path, (randn(4, 16),), path, options=QUIET), "model")
 
     assert (result.stage, result.findings[0].symptom) == ("runtime", "has another distribution")
+
+
+@pytest.mark.parametrize("size", [2, 3, 16, 100, 700])
+def test_the_runtimes_dropout_has_pytorchs_law(size):
+    text = "r = Constant<value=float {0.5}>() t = Constant<value=bool {1}>() y = Dropout(x, r, t)"
+    session, x = onnxruntime.InferenceSession(written(text)), torch.ones(size // 16 + 1, 16)
+    draws = [torch.from_numpy(session.run(None, {"x": x.numpy()})[0]) for _ in range(256)]
+    actual = torch.stack(draws).flatten(1)[:, :size]
+    torch.manual_seed(0)
+
+    assert not isinstance(
+        compare_laws(0, actual, functional.dropout(torch.ones(256, size))), Differs
+    )
