@@ -14,6 +14,7 @@ from opcheck.checks.nodes.examination import NodeExamination
 from opcheck.checks.nodes.runner import NodeRunner
 from opcheck.checks.nodes.synthetic import MadeUpProbes
 from opcheck.checks.nodes.verdicts import Verdicts
+from opcheck.checks.random_ops import wrong_random_ops
 from opcheck.checks.record import RunRecord
 from opcheck.checks.whole_model import WholeModel
 from opcheck.fx import source, tensors
@@ -42,8 +43,9 @@ from opcheck.models.module_reference import ModuleReference
 from opcheck.models.module_runs import Rejected
 from opcheck.models.route import ExportFailure, Route
 from opcheck.models.subject import Subject
-from opcheck.onnx_graph.file import name_of
+from opcheck.onnx_graph.file import OnnxFile, name_of
 from opcheck.onnx_graph.formats import EXTERNAL_DATA
+from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.results import messages, rules
 from opcheck.results.records import Finding
 from opcheck.runtimes.registry import OPENVINO_FX
@@ -262,6 +264,9 @@ class _Pipeline:
         model.failures += pitfalls.missed_opset(route)
         if isinstance(shipped := route.shipped(), OnnxCandidate):
             model.failures += self._crossed_names(shipped.model.graph, reference)
+            if traits_of(self._program).noisy:  # A node with few elements gives few draws.
+                file, host = OnnxFile(shipped.path, shipped.model), shipped.host
+                model.failures += wrong_random_ops(PieceRunner(file, host.worker, host.timeout))
             # With no file of the user's, the one that was checked has its weights outside anyway.
             is_inside = not route.exporter.settings.get("external_data", True)
             own = (

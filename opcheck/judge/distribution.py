@@ -117,7 +117,7 @@ def _tempered(values: Tensor) -> Tensor:
     ours, theirs = values.chunk(2)
     chance = values.std(0) * (2 / len(ours)) ** 0.5
     gaps = (ours.mean(0) - theirs.mean(0)).abs() / (chance + _TINY)
-    return values / (gaps / limits.MOST_DEVIATIONS_OF_ONE).clamp_(min=1)
+    return values.div((gaps / limits.MOST_DEVIATIONS_OF_ONE).clamp_(min=1))
 
 
 def _standardized(got: Tensor, want: Tensor) -> Tensor:

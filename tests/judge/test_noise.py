@@ -207,6 +207,7 @@ def test_a_kernel_that_draws_from_another_law_is_found():
     [result] = fails(opcheck.compare(path, (randn(4, 16),), path, options=QUIET), "model")
 
     assert (result.stage, result.findings[0].symptom) == ("runtime", "has another distribution")
+    assert check(torch.bernoulli, torch.tensor([0.45, 0.5])).status == 1
 
 
 @pytest.mark.parametrize("size", [2, 3, 16, 100, 700])

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from opcheck.checks import pitfalls
 from opcheck.checks.agreement import enter_agreement
-from opcheck.checks.file.random_ops import wrong_random_ops
 from opcheck.checks.file.request import FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
+from opcheck.checks.random_ops import wrong_random_ops
 from opcheck.checks.record import RunRecord
 from opcheck.checks.whole_model import WholeModel
 from opcheck.config.options import Options
