@@ -65,6 +65,8 @@ FEWEST_MOVING = 8
 """Elements of a row or channel that a ReLU lets move: fewer are no sample of their neighbours."""
 JUMPING_SHARE = 0.1
 """Share of the elements: those that move most are left out of what their neighbours may move."""
+SMALLEST_PLATEAU, PLATEAU_RIM = 4, 32
+"""Elements: of this many at a clamp's bound, one may leave as far as this many beside it move."""
 HOPELESS_EXCESS = 30
 """Times the allowance: further runs will not explain an error that is this far beyond it."""
 GROSS_EXCESS = 100

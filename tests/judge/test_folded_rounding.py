@@ -69,3 +69,17 @@ def test_a_small_sum_may_move_as_far_as_its_larger_neighbours(distance, is_wrong
     runs = [[expected + sign * move] for move in moves for sign in (1, -1)]
 
     assert isinstance(OutputJudge([expected], lambda: runs).compare([actual]), Differs) == is_wrong
+
+
+@pytest.mark.parametrize(
+    ("leavers", "by", "is_right"), [(1, 0.03, True), (4, 0.03, False), (1, 0.5, False)]
+)
+def test_one_element_may_leave_a_bound_as_far_as_those_beside_it_move(leavers, by, is_right):
+    expected = torch.linspace(0.5, 7, 64).clamp(max=6).half()
+    rounded_otherwise = torch.where(expected < 6, expected - 0.02, expected)
+    actual = expected.clone()
+    actual[-leavers:] -= by
+
+    outcome = OutputJudge([expected], lambda: [[rounded_otherwise]]).compare([actual])
+
+    assert isinstance(outcome, Differs) != is_right
