@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from opcheck import Run
 from opcheck.results.mending import Change, Mending
-from opcheck.results.precision import LayerCost, OutputNoise, PrecisionLoss
+from opcheck.results.precision import Exclusion, LayerCost, OutputNoise, PrecisionLoss
 from opcheck.results.records import Element, GraphNode, Mismatch, ValueInfo
 from tests import logs
 
@@ -65,7 +65,8 @@ def quantized():
         for n, db in enumerate([13.8, 19.0, 25.5, 48.0])
     )
     output = OutputNoise(name="logits", snr_db=11.2, worst_channel="[:, 4]", worst_channel_snr_db=2)
-    loss = PrecisionLoss(kind="int8", outputs=(output,), layers=layers)
+    names = Exclusion(nodes=("MatMul_0", "MatMul_1", "MatMul_2"))
+    loss = PrecisionLoss(kind="int8", outputs=(output,), layers=layers, exclusion=names)
     return replace(decoder(1, 2, model="Small"), root=os.getcwd(), file="int8.onnx", precision=loss)
 
 

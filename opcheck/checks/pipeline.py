@@ -208,6 +208,8 @@ class _Pipeline:
             cases.reference.expected(case)
             real.append(case)
         others = cases.other_values if self._made_up_inputs and "example" in self._probes else []
+        if others and "materialized" in self._probes:
+            others = [*others, *cases.ordinary_edges]
         self._route.expect([case.inputs for case in (*real[:_MOST_AHEAD], *others)])
         done, total = itertools.count(1), len(real) * len(self._program.sites)
         for case in real:

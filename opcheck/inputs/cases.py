@@ -64,7 +64,7 @@ class Cases:
             yield from self.sizes.all()
         if "example" in probes and "materialized" in probes:
             yield from self._accepted(self._clues.values())
-            yield from self._ordinary_edges
+            yield from self.ordinary_edges
 
     def unusual(self) -> Iterator[Case]:
         if "edge" in self._options.probes:
@@ -94,7 +94,7 @@ class Cases:
         return cases
 
     @cached_property
-    def _ordinary_edges(self) -> list[Case]:
+    def ordinary_edges(self) -> list[Case]:
         """A narrow file is made for values like the example's. On zeros it must still be finite."""
         cases = [case for case in self._ordinary if case.probe == "edge"]
         if self._clues.is_lossy:

@@ -25,7 +25,8 @@ def ordinary_cases(example: Inputs, seed: int) -> list[Case]:
     for flag in flags[: limits.MOST_FLAGS]:
         inputs = [~value if at == flag else value for at, value in enumerate(example)]
         cases.append(Case("edge", [inputs], trigger=f"the opposite of flag {flags.index(flag)}"))
-    for trigger, applies, change in _CHANGES:
+    is_costly = sum(value.numel() for value in example if _is_data(value)) > limits.COSTLY_INPUT
+    for trigger, applies, change in _FEW_CHANGES if is_costly else _CHANGES:
         if any(map(applies, example)):
             inputs = [change(value) if applies(value) else value for value in example]
             cases.append(Case("edge", [inputs], trigger=trigger, only_finite=change is _large))
@@ -94,6 +95,10 @@ def _tied(value: Tensor) -> Tensor:
     return (value.detach() / step).round() * step
 
 
+def _mixed(value: Tensor) -> Tensor:
+    return _first_row_zero(_tied(value) * (limits.LARGER_VALUES if _is_unbounded(value) else 1))
+
+
 def _large(value: Tensor) -> Tensor:
     return value.detach() * (limits.LARGE_VALUE / value.detach().nan_to_num(0, 0, 0).abs().max())
 
@@ -109,4 +114,9 @@ _CHANGES: list[tuple[str, Callable[[Any], bool], Callable[[Tensor], Tensor]]] = 
         lambda value: value.detach() * limits.LARGER_VALUES,
     ),
     (f"values up to {limits.LARGE_VALUE}", _is_unbounded, _large),
+]
+_FEW_CHANGES = [
+    _CHANGES[0],
+    ("ties among larger values, with one row at 0", _is_data, _mixed),
+    _CHANGES[-1],
 ]

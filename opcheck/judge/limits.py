@@ -158,6 +158,8 @@ REPEATED_CALLS, REPEATING_SECONDS = 64, 1.0
 """Calls and seconds for which a module that goes on changing is watched for another answer."""
 LARGER_VALUES = 4
 """Times the example's values: a clip, or a function's tail, may lie beyond all that it reaches."""
+COSTLY_INPUT = 50_000
+"""Elements: a larger example gets its ties, larger values and row of zeros in one run, not three."""
 LARGE_VALUE = 200
 """Value: exp overflows float32 at 89, and sums of logits or raw pixels do get here."""
 BRANCH_SECONDS, BRANCH_RUNS = 3.0, 400

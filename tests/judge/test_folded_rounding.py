@@ -72,11 +72,11 @@ def test_a_small_sum_may_move_as_far_as_its_larger_neighbours(distance, is_wrong
 
 
 @pytest.mark.parametrize(
-    ("leavers", "by", "is_right"), [(1, 0.03, True), (4, 0.03, False), (1, 0.5, False)]
+    ("leavers", "by", "is_right"), [(1, 0.15, True), (4, 0.15, False), (1, 0.5, False)]
 )
 def test_one_element_may_leave_a_bound_as_far_as_those_beside_it_move(leavers, by, is_right):
-    expected = torch.linspace(0.5, 7, 64).clamp(max=6).half()
-    rounded_otherwise = torch.where(expected < 6, expected - 0.02, expected)
+    expected = torch.linspace(0.5, 6.1, 512).clamp(max=6).half()
+    rounded_otherwise = expected - 0.1 * ((expected > 5.8) & (expected < 6))
     actual = expected.clone()
     actual[-leavers:] -= by
 

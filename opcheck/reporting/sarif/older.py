@@ -1,10 +1,12 @@
-"""Logs from before results had fields for their facts. Only here are sentences taken apart."""
+"""Logs of format 1. Only here are sentences taken apart, for those with no fields for facts."""
 
 import re
 
 from msgspec.structs import replace
 
+from opcheck.reporting.outcomes import costliest
 from opcheck.results import rules
+from opcheck.results.precision import Exclusion
 from opcheck.results.records import Finding, Result, Run
 
 _OWN_CAUSES = (rules.WRONG_SHAPE.id, rules.WRONG_DTYPE.id)
@@ -18,6 +20,17 @@ def migrated(run: Run) -> Run:
     """Messages stay as they were written."""
     baseline = run.baseline and replace(run.baseline, fixed=tuple(map(_result, run.baseline.fixed)))
     return replace(run, results=tuple(map(_result, run.results)), baseline=baseline)
+
+
+def with_exclusion(run: Run) -> Run:
+    """Format 1 kept no list of the nodes to leave wide. Its costliest layers stood for one."""
+    if not (loss := run.precision):
+        return run
+    noisy = (layer for layer in costliest(loss) if layer.snr_db != "inf")
+    names = tuple(dict.fromkeys(name for layer in noisy for name in layer.onnx_nodes))
+    return replace(
+        run, precision=replace(loss, exclusion=Exclusion(nodes=names) if names else None)
+    )
 
 
 def _result(result: Result) -> Result:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from opcheck.reporting.sarif import format as sarif_format
-from opcheck.reporting.sarif.older import migrated
+from opcheck.reporting.sarif.older import migrated, with_exclusion
 from opcheck.results.records import Run
 from opcheck.support import paths
 from opcheck.support.errors import InputError
@@ -81,7 +81,8 @@ def _run(run: dict[str, Any], path: Path) -> Run:
     loaded = msgspec.convert(fields, Run)
     msgspec.convert(loaded.options, _Options)
     # Format 1 gained fields for its facts without a new number, and marked that by a key.
-    return loaded if version > 1 or fields.get("structured") else migrated(loaded)
+    loaded = loaded if version > 1 or fields.get("structured") else migrated(loaded)
+    return loaded if version > 1 else with_exclusion(loaded)
 
 
 def _result(result: dict[str, Any], root: str) -> dict[str, Any]:
