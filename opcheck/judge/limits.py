@@ -159,7 +159,7 @@ REPEATED_CALLS, REPEATING_SECONDS = 64, 1.0
 LARGER_VALUES = 4
 """Times the example's values: a clip, or a function's tail, may lie beyond all that it reaches."""
 COSTLY_INPUT = 50_000
-"""Elements: a larger example gets its ties, larger values and row of zeros in one run, not three."""
+"""Elements: a larger example gets ties, larger values and a row of zeros in one run."""
 LARGE_VALUE = 200
 """Value: exp overflows float32 at 89, and sums of logits or raw pixels do get here."""
 BRANCH_SECONDS, BRANCH_RUNS = 3.0, 400
