@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from opcheck.cli.flags.checking import CheckFlags
 from opcheck.report import Report
 from opcheck.results import rules
-from opcheck.results.records import Finding, Run
+from opcheck.results.records import Run
 from opcheck.runtimes.registry import OPENVINO_FX
 
 
@@ -44,16 +44,9 @@ def with_replay_command(
 
 def _may_help(run: Run) -> bool:
     has_weights = all(result.rule_id != rules.NO_WEIGHTS.id for result in run.results)
-    findings = [finding for result in run.results for finding in result.findings]
-    has_cure = any(cure.is_another_capture for each in findings for cure in each.cures)
-    may_help = has_cure or not all(map(_needs_an_edit, findings))
+    rule_ids = {finding.rule_id for result in run.results for finding in result.findings}
+    may_help = bool(rule_ids - {rules.TRAINING_MODE.id})
     return may_help and has_weights and run.runtime != OPENVINO_FX
-
-
-def _needs_an_edit(finding: Finding) -> bool:
-    """Of the model's own code, which ``fix`` never changes."""
-    stops_capture = finding.rule_id == rules.EXPORT_FAILED.id and finding.stage == "capture"
-    return stops_capture or finding.rule_id == rules.TRAINING_MODE.id
 
 
 def _as_words(flags: CheckFlags) -> Iterator[str]:

@@ -51,6 +51,7 @@ class OptionTable(Table, frozen=True, kw_only=True):
     min_coverage: float | None = None
     reproductions: bool | None = None
     min_snr_db: float | None = None
+    min_agreement: float | None = None
     fix_timeout: float | None = None
     steps: int | None = None
     op_tolerances: dict[str, Tolerances] = {}

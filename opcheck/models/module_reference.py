@@ -24,7 +24,7 @@ from opcheck.models.as_modules import Decomposed, Interpreted
 from opcheck.models.habits import Habits, habits_of
 from opcheck.models.loop import Course, Step, resolved
 from opcheck.models.model import TIMES_NODE_TIMEOUT
-from opcheck.models.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected
+from opcheck.models.module_runs import Conditions, FirstCalls, ModuleRunner, Rejected, path_name
 from opcheck.models.recording import Injector, Recorder, Recording
 from opcheck.models.reference import Answer, Disturbed, Recipe, Reference, extends
 from opcheck.models.trace import Entry, Trace
@@ -86,8 +86,9 @@ class ModuleReference(Reference):
             reference.caveats.append(
                 "The module is in training mode. It was compared in eval mode."
             )
-        for kind in reference._returned[1]:
-            containers.register(kind)
+        with contextlib.suppress(Rejected):  # It may run only with gradients.
+            for kind in reference.call(ModuleRunner.apply, reference.example, _holders_returned):
+                containers.register(kind)
         return reference
 
     @property
@@ -112,7 +113,7 @@ class ModuleReference(Reference):
 
     @cached_property
     def output_names(self) -> list[str]:
-        names, count = self._returned[0], len(self.select(self.first_calls.outputs))
+        names, count = self.first_calls.names, len(self.select(self.first_calls.outputs))
         return names if len(names) == count else [""] * count
 
     @cached_property
@@ -244,13 +245,6 @@ class ModuleReference(Reference):
                 return [Answer(Differs(rules.CRASH, "gives no answer in PyTorch", cause))]
         return [self._answer_each([inputs], origin, None)[0] for inputs in sets]
 
-    @cached_property
-    def _returned(self) -> tuple[list[str], list[type]]:
-        with contextlib.suppress(Rejected):  # It may run only with gradients.
-            found: tuple[list[str], list[type]] = self.call(ModuleRunner.apply, self.example, _look)
-            return found
-        return [], []
-
 
 def _heeds_the_mode(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
@@ -314,13 +308,8 @@ def _run_with_errors(
         return runner.run(conditions, inputs)
 
 
-def _look(model: Any, args: Any, kwargs: Any) -> tuple[list[str], list[type]]:
-    """The names of the outputs, and the types of the objects that some of them are in."""
-    returned = model(*args, **kwargs)
-    kinds = _look_into(returned)
-    found = pytree.tree_flatten_with_path(returned)[0]
-    names = [_joined(path) for path, leaf in found if isinstance(leaf, Tensor | int | float)]
-    return [name if any(map(str.isalpha, name)) else "" for name in names], kinds
+def _holders_returned(model: Any, args: Any, kwargs: Any) -> list[type]:
+    return _look_into(model(*args, **kwargs))
 
 
 def _look_into(value: Any) -> list[type]:
@@ -351,15 +340,11 @@ def _program_arguments(program: torch.export.ExportedProgram, args: Any, kwargs:
 def _input_name(model: Any, path: Sequence[Any]) -> str:
     group, first, *inner = path
     if group.idx == 1:
-        return _joined([first, *inner])
+        return path_name([first, *inner])
     if isinstance(model, torch.jit.ScriptModule):
         method: Any = model.forward
         names = [argument.name for argument in method.schema.arguments[1:]]
     else:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return f"{names[first.idx]}.{_joined(inner)}".strip(".") if first.idx < len(names) else ""
-
-
-def _joined(path: Sequence[Any]) -> str:
-    return ".".join(str(part).strip("[].'") for part in path)
+    return f"{names[first.idx]}.{path_name(inner)}".strip(".") if first.idx < len(names) else ""

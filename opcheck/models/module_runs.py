@@ -57,6 +57,8 @@ class FirstCalls:
     """What calling the module again and again on the example shows."""
 
     outputs: list[Any]
+    names: list[str]
+    """Of those outputs that are numbers. Empty where there is none."""
     again: list[Any] | None = None
     """A later call's outputs, if they are not the first's. Empty if that call raises."""
     seconds: float = 0.0
@@ -122,7 +124,9 @@ class ModuleRunner:
         before, torch_random = state_marks(self.model), torch.get_rng_state()
         start = time.process_time()
         with _symbolic_functions() as symbolic:
-            calls = FirstCalls(self.run(conditions, self.example), symbolic=symbolic)
+            calls = FirstCalls(
+                *self.apply(conditions, self.example, _named_leaves), symbolic=symbolic
+            )
         # A counter or a coin may give the first answer many times before it gives another.
         for number in range(limits.REPEATED_CALLS):
             after = state_marks(self.model)
@@ -205,6 +209,21 @@ def _copy(value: Any, conditions: Conditions) -> Any:
 
 def _leaves_returned(model: torch.nn.Module, args: Any, kwargs: Any) -> list[Any]:
     return [_plain(leaf) for leaf in tensors.leaves(model(*args, **kwargs))]
+
+
+def _named_leaves(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[list[Any], list[str]]:
+    returned, names = model(*args, **kwargs), []
+    with contextlib.suppress(ValueError):  # A container may be registered without names.
+        found = pytree.tree_flatten_with_path(returned)[0]
+        names = [
+            path_name(path) for path, leaf in found if isinstance(leaf, torch.Tensor | int | float)
+        ]
+    leaves = [_plain(leaf) for leaf in tensors.leaves(returned)]
+    return leaves, [name if any(map(str.isalpha, name)) else "" for name in names]
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return ".".join(str(part).strip("[].'") for part in path)
 
 
 def _plain(leaf: Any) -> Any:

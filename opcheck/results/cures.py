@@ -19,11 +19,6 @@ class Cure(Record, frozen=True, kw_only=True):
     def is_traced(self) -> bool:
         return self.change.startswith(TRACED)
 
-    @property
-    def is_another_capture(self) -> bool:
-        """Which ``fix`` can apply, since it changes neither the model nor its inputs."""
-        return self.change.startswith((TRACED, STRICT))
-
 
 class SizePattern(Record, frozen=True, kw_only=True):
     """The sizes of one dynamic dimension at which a model works."""

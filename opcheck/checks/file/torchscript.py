@@ -45,7 +45,9 @@ def check_traced_export(
     if mode == torch.onnx.TrainingMode.EVAL:
         model.eval()  # As the exporter does.
     elif mode == torch.onnx.TrainingMode.TRAINING or model.training:
-        record.bypass_model(Inconclusive(rules.RANDOM, "it was exported in training mode"))
+        record.bypass_model(
+            Inconclusive(rules.RANDOM, "it was exported in training mode, so leave training= out")
+        )
         return record.report()
     progress("Exporting", 0, None)
     raised = isolated(lambda: _export(request, settings)) if exports else None

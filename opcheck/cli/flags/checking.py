@@ -20,9 +20,9 @@ InputsFlag = Annotated[
 
 @dataclass(frozen=True)
 class CheckFlags:
-    thorough: Annotated[bool, flag("Also try edge values: NaN, ties, size 0...", "--thorough")] = (
-        False
-    )
+    thorough: Annotated[
+        bool, flag("Also try edge values: NaN, infinities, size 0...", "--thorough")
+    ] = False
     probes: Annotated[
         str | None, flag("Run just these, of example, materialized, shapes, edge.", metavar="A,B")
     ] = None

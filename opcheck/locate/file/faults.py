@@ -215,7 +215,7 @@ class Faults:
             detail = f"the file lacks the reference's {match.entry.root.op} after it"
         else:
             off = f"are {match.error:.2%} off" if np.isfinite(match.error) else "are unlike"
-            detail = f"they {off} those of the reference's {ops or match.entry.op}"
+            detail = f"they {off} those of the reference's {ops or match.entry.root.op or 'input'}"
         if match.lineage.kind and (allowance := self._allowances.get(stretch)):
             detail += f", where {match.lineage.kind} explains {allowance.allowed:.2%} at most"
         return Differs(rules.WRONG_VALUES, "gives wrong values", detail, mismatch=mismatch)
