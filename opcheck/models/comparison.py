@@ -12,8 +12,8 @@ from opcheck.config.options import Options
 from opcheck.judge import limits
 from opcheck.judge.case import Case, Judged, Outputs
 from opcheck.judge.criteria import CRITERIA
-from opcheck.judge.criteria.agreement import Agreement
-from opcheck.judge.criteria.criterion import Traits, Trial
+from opcheck.judge.criteria.agreement import SameAnswers
+from opcheck.judge.criteria.criterion import BothSides, Traits
 from opcheck.judge.model import Noise, gravest
 from opcheck.judge.outcome import Differs, Inconclusive, Match, Outcome
 from opcheck.judge.padding import without_padding
@@ -48,7 +48,7 @@ class Comparison:
         """``select`` picks the model's outputs from the reference's, in the model's order."""
         self.reference, self.traits, self.options, self._select = reference, traits, options, select
         self.criteria = [criterion(traits, options) for criterion in CRITERIA]
-        self.agreement = next(each for each in self.criteria if isinstance(each, Agreement))
+        self.agreement = next(each for each in self.criteria if isinstance(each, SameAnswers))
         self.computed_in = next(filter(None, map(_HINTED.get, runtime_settings.values())), None)
         self._measured: _Measured | None = None
 
@@ -69,7 +69,7 @@ class Comparison:
             symptom = "gives a wrong number of outputs"
             return Judged.of(case, Differs(rules.WRONG_SHAPE, symptom, counts, output=0))
         measured = self._measured_on(case)
-        trial = Trial(
+        sides = BothSides(
             case,
             _read(case, actual),
             _read(case, expected),
@@ -83,8 +83,8 @@ class Comparison:
             offered = range(len(expected)) if criterion.is_extra else left
             if outputs := [at for at in offered if at in taken]:
                 left = [at for at in left if at not in taken]
-                parts.append(criterion.judge(trial, outputs))
-        return self.agreement.scored(trial, _together(case, parts))
+                parts.append(criterion.judge(sides, outputs))
+        return self.agreement.scored(sides, _together(case, parts))
 
     def is_cured(self, failed: Judged, model: Model, other: Model, by_db: float) -> bool:
         """Whether another model is right where this one failed.

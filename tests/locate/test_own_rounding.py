@@ -11,7 +11,7 @@ from torch import nn
 
 import opcheck
 from opcheck.judge.case import Case
-from opcheck.judge.criteria.criterion import Traits, Trial
+from opcheck.judge.criteria.criterion import BothSides, Traits
 from opcheck.judge.criteria.snr import Snr
 from opcheck.results import rules
 from tests import files
@@ -188,8 +188,8 @@ def test_the_limit_holds_at_other_sizes_but_is_lower_for_a_repeated_text(dtype, 
 
     def judged(length, origin, error):
         case = Case("shapes", [[torch.ones(2, length, dtype=dtype)]], origin)
-        trial = Trial(case, [expected * (1 + error)], [expected], list, list, list)
-        return criterion.judge(trial, [0])
+        sides = BothSides(case, [expected * (1 + error)], [expected], list, list, list)
+        return criterion.judge(sides, [0])
 
     criterion.observe(judged(4, "real", 0.08))
     assert judged(9, "derived", off).level == level

@@ -245,7 +245,7 @@ def test_the_sweep_shows_what_can_be_mended():
     assert mended >= {"aten.avg_pool2d.default", "prims.prod.default"}
 
 
-def test_fix_is_not_offered_for_what_only_an_edit_can_mend():
+def test_fix_is_offered_for_a_branch_on_a_value():
     Path("gate.py").write_text(
         "import torch\n"
         "class Gate(torch.nn.Module):\n"
@@ -256,7 +256,7 @@ def test_fix_is_not_offered_for_what_only_an_edit_can_mend():
     )
     checked = command("check", "gate.py:build", "--no-reproductions")
     assert checked.returncode == 1
-    assert "torch.where" in checked.stdout and "opcheck fix" not in checked.stdout
+    assert "torch.where" in checked.stdout and "opcheck fix gate.py" in checked.stdout
 
 
 @slow

@@ -1,6 +1,6 @@
 """What it takes for a whole model's outputs to be right."""
 
-from opcheck.judge.criteria.agreement import Agreement
+from opcheck.judge.criteria.agreement import SameAnswers
 from opcheck.judge.criteria.criterion import Criterion
 from opcheck.judge.criteria.distribution import Distribution, Spread
 from opcheck.judge.criteria.finite import Finite
@@ -10,7 +10,7 @@ from opcheck.judge.criteria.snr import Snr
 CRITERIA: list[type[Criterion]] = [
     Finite,
     Distribution,
-    Agreement,
+    SameAnswers,
     Snr,
     Rounding,
     Spread,

@@ -14,7 +14,7 @@ from opcheck.fx import tensors
 from opcheck.judge import limits, measures, snr
 from opcheck.judge.case import Case, Judged, Outputs, Scored, Source
 from opcheck.judge.criteria import tasks
-from opcheck.judge.criteria.criterion import Criterion, Traits, Trial
+from opcheck.judge.criteria.criterion import BothSides, Criterion, Traits
 from opcheck.judge.criteria.snr import Snr
 from opcheck.judge.outcome import MATCH, Differs, Inconclusive, Match, Outcome
 from opcheck.judge.padding import is_padding_mask, without_padding
@@ -80,7 +80,7 @@ class Totals:
         return totals
 
 
-class Agreement(Criterion):
+class SameAnswers(Criterion):
     """It scores every case of the user's. With enough of them, it judges in place of decibels."""
 
     def __init__(self, traits: Traits, options: Options) -> None:
@@ -131,18 +131,18 @@ class Agreement(Criterion):
     def takes(self, case: Case) -> Collection[int]:
         return self.traits.lossy if self.decides and case.probe != "steps" else ()
 
-    def judge(self, trial: Trial, outputs: Sequence[int]) -> Judged:
+    def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
         """Noise is no fault of one case. A lost output is, and so is a wrong shape."""
-        case, names = trial.case, self.traits.names
-        pairs = [(trial.actual[at], trial.expected[at]) for at in outputs]
+        case, names = sides.case, self.traits.names
+        pairs = [(sides.actual[at], sides.expected[at]) for at in outputs]
         if case.sources and all(a.shape == e.shape and _is_finite(a) for a, e in pairs):
             return Judged(case)
-        judged = self._snr.judge(trial, outputs)
+        judged = self._snr.judge(sides, outputs)
         outcome = judged.outcome
         boxes = {at for m in self._measures if isinstance(m, measures.Boxes) for at in m.outputs}
         if not judged.ratios:
             at = outcome.output if isinstance(outcome, Differs) else None
-            is_recount = at in boxes and trial.actual[at].ndim == trial.expected[at].ndim
+            is_recount = at in boxes and sides.actual[at].ndim == sides.expected[at].ndim
             return Judged(case) if is_recount or isinstance(outcome, Inconclusive) else judged
         decided = {names[at] for m in self._measures if m.is_decision for at in m.outputs}
         least = min(limits.COLLAPSED_DB, self._noisiest_db - limits.CLEARLY_NEARER_DB)
@@ -152,13 +152,13 @@ class Agreement(Criterion):
                 return judged
         return Judged(case, ratios=judged.ratios)
 
-    def scored(self, trial: Trial, judged: Judged) -> Judged:
+    def scored(self, sides: BothSides, judged: Judged) -> Judged:
         """With what this criterion sums up, whichever has judged the case."""
-        case = trial.case
+        case = sides.case
         if not case.sources:
             return judged
-        actual = [tensors.as_real(each) for each in trial.actual]
-        expected = [tensors.as_real(torch.as_tensor(each)) for each in trial.expected]
+        actual = [tensors.as_real(each) for each in sides.actual]
+        expected = [tensors.as_real(torch.as_tensor(each)) for each in sides.expected]
         try:
             scores = list(self._scores(case, actual, expected) if self._measures else ())
         except InputError as error:

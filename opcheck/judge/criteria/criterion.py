@@ -39,7 +39,7 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Trial:
+class BothSides:
     """Both sides' outputs on one case, and the ways to get more. Keep none of it."""
 
     case: Case
@@ -72,7 +72,7 @@ class Criterion(ABC):
         """The positions of the outputs that it would judge."""
 
     @abstractmethod
-    def judge(self, trial: Trial, outputs: Sequence[int]) -> Judged:
+    def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
         """Changes nothing, since it is also asked about cures and earlier stages."""
 
     def observe(self, judged: Judged) -> None:  # noqa: B027

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from opcheck.judge.case import Case, Judged
-from opcheck.judge.criteria.criterion import Criterion, Trial
+from opcheck.judge.criteria.criterion import BothSides, Criterion
 from opcheck.judge.outcome import Differs
 from opcheck.results import rules
 
@@ -14,10 +14,10 @@ class Finite(Criterion):
     def takes(self, case: Case) -> Collection[int]:
         return range(len(self.traits.names)) if case.only_finite else ()
 
-    def judge(self, trial: Trial, outputs: Sequence[int]) -> Judged:
+    def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
         for at in outputs:
-            if count := int((~trial.actual[at].isfinite()).sum()):
+            if count := int((~sides.actual[at].isfinite()).sum()):
                 detail = f"{count:,} elements of output {at} are not finite, and PyTorch's are"
                 outcome = Differs(rules.WRONG_VALUES, "gives NaN or infinity", detail, output=at)
-                return Judged.of(trial.case, outcome)
-        return Judged(trial.case)
+                return Judged.of(sides.case, outcome)
+        return Judged(sides.case)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from opcheck.fx import tensors
 from opcheck.judge.case import Case, Judged
-from opcheck.judge.criteria.criterion import Criterion, Trial
+from opcheck.judge.criteria.criterion import BothSides, Criterion
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Inconclusive, Match
 from opcheck.results import rules
@@ -14,24 +14,24 @@ class Rounding(Criterion):
     def takes(self, case: Case) -> Collection[int]:
         return range(len(self.traits.names))
 
-    def judge(self, trial: Trial, outputs: Sequence[int]) -> Judged:
+    def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
         opaque = set(self.traits.opaque).intersection(outputs)
         judge = OutputJudge(
-            trial.expected, trial.perturbed, tolerance=self.options.tolerance, skipped=opaque
+            sides.expected, sides.perturbed, tolerance=self.options.tolerance, skipped=opaque
         )
-        outcome = judge.compare(trial.only(outputs))
+        outcome = judge.compare(sides.only(outputs))
         if isinstance(outcome, Match) and opaque:
             outcome = Inconclusive(rules.NO_PYTORCH_MEANING)
         elif isinstance(outcome, Match):
-            outcome = _proves_nothing(trial, outputs) or outcome
-        return Judged.of(trial.case, outcome)
+            outcome = _proves_nothing(sides, outputs) or outcome
+        return Judged.of(sides.case, outcome)
 
 
-def _proves_nothing(trial: Trial, outputs: Sequence[int]) -> Inconclusive | None:
-    filled = {at: t for at in outputs for t in tensors.tensors_in(trial.expected[at]) if t.numel()}
+def _proves_nothing(sides: BothSides, outputs: Sequence[int]) -> Inconclusive | None:
+    filled = {at: t for at in outputs for t in tensors.tensors_in(sides.expected[at]) if t.numel()}
     for at, tensor in filled.items():
         if tensor.flatten()[0].isnan() and tensor.isnan().all():
             return Inconclusive(rules.NO_VALID_INPUTS, f"output {at} is all NaN in PyTorch too")
-    if not any(each.numel() for each in trial.actual):
+    if not any(each.numel() for each in sides.actual):
         return Inconclusive(rules.NO_VALID_INPUTS, "every output is empty in PyTorch too")
     return None

@@ -10,7 +10,7 @@ from opcheck.fx import tensors
 from opcheck.judge import limits, snr
 from opcheck.judge.case import Case, Judged
 from opcheck.judge.compare import align
-from opcheck.judge.criteria.criterion import Criterion, Traits, Trial
+from opcheck.judge.criteria.criterion import BothSides, Criterion, Traits
 from opcheck.judge.outcome import Differs, Inconclusive
 from opcheck.judge.padding import without_padding
 from opcheck.results import rules
@@ -30,10 +30,10 @@ class Snr(Criterion):
         has_own_limit = self.options.min_snr_db is not None
         return range(len(self.traits.names)) if has_own_limit else self.traits.lossy
 
-    def judge(self, trial: Trial, outputs: Sequence[int]) -> Judged:
-        case = trial.case
-        actual = trial.only(outputs)
-        if isinstance(expected := align(trial.expected, actual), Differs):
+    def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
+        case = sides.case
+        actual = sides.only(outputs)
+        if isinstance(expected := align(sides.expected, actual), Differs):
             if expected.rule is rules.WRONG_SHAPE and expected.output in self.traits.ranked:
                 detail = (
                     f"the size of output {expected.output} follows a choice that rounding moves"
