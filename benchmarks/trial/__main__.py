@@ -1,4 +1,4 @@
-"""Puts each model through ``check``, a failing one through ``fix``, and every fourth through
+"""Puts each model through ``check``, a failing one through ``fix``, and versions of its file through
 ``compare``, and settles each verdict by a plain run. A rerun skips the steps that have a record.
 
 The exit status is 1 if a verdict is not borne out, and 4 if the time ran out first.
@@ -30,21 +30,33 @@ def warm_up():
     gc.freeze()
 
 
+def compared(name, place):
+    """A planted fault for all, narrow files for one in two, and the browser for one in four."""
+    if name.startswith("generator"):
+        return ["planted"]
+    every = {"planted": (1, 0), "float16": (2, 0), "int8": (2, 0), "web": (4, 1)}
+    every["torchscript"] = (8, 3)
+    return [step for step, (period, phase) in every.items() if place % period == phase]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these models")
+    parser.add_argument("--earlier", action="store_true", help="check and fix the earlier 215")
     parser.add_argument("--folder", type=Path, default=Path("reports/trial"))
     parser.add_argument("--minutes", type=float, default=1e9, help="start no step after this")
-    parser.add_argument("--step-seconds", type=int, default=120)
+    parser.add_argument("--step-seconds", type=int, default=180)
     parser.add_argument("--step-gb", type=int, default=12)
     flags = parser.parse_args()
     deadline = time.monotonic() + 60 * flags.minutes
-    everything = models.names()
+    everything = models.names(flags.earlier)
+    single_calls = [name for name in everything if not name.startswith("generator")]
     warm_up()
     for name in flags.names or everything:
         folder = flags.folder / name
         folder.mkdir(parents=True, exist_ok=True)
-        while step := steps.pending(folder, everything.index(name) % 4 == 0):
+        place = single_calls.index(name) if name in single_calls else 0
+        while step := steps.pending(folder, [] if flags.earlier else compared(name, place)):
             if time.monotonic() > deadline:
                 return 4
             work = functools.partial(steps.run, name, folder, step)

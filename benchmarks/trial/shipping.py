@@ -1,9 +1,16 @@
-"""The files that people ship: a TorchScript export, and float16 and int8 versions of a file."""
+"""The files that people ship: a TorchScript export, and other versions of a right file."""
+
+import random
 
 import onnx
 import torch
 from onnxruntime import quantization
 from onnxruntime.transformers import float16
+
+from benchmarks.file_faults import plant
+from benchmarks.trial import plain
+
+VISIBLE_DB = 40
 
 
 def torchscript(subject, path):
@@ -34,3 +41,19 @@ def quantized(subject, source, path):
             return next(feeds, None)
 
     quantization.quantize_static(model, path, Batches())
+
+
+def in_one_piece(subject, source, path):
+    onnx.save(onnx.load(source), path)
+
+
+def spoiled(subject, source, path):
+    """With one random fault that the file still runs with, and that moves an output by 1%."""
+    choices = random.Random(source.parent.name)
+    for _ in range(200):
+        if plant(model := onnx.load(source), choices):
+            onnx.save(model, path)
+            found = plain.settle(subject, path).values()
+            if not any(isinstance(each, str) for each in found) and min(found) < VISIBLE_DB:
+                return
+    raise RuntimeError("no fault shows")

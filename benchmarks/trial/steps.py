@@ -6,8 +6,14 @@ import time
 import opcheck
 from benchmarks.trial import models, plain, shipping
 
-COMPARED = ("torchscript", "float16", "int8")
-OPTIONS = opcheck.Options(reproductions=False, timeout=8, fix_timeout=30)
+# By step: what it makes of a right file.
+VERSIONS = {
+    "planted": shipping.spoiled,
+    "float16": shipping.halved,
+    "int8": shipping.quantized,
+    "web": shipping.in_one_piece,
+}
+COMPARED = ("torchscript", *VERSIONS)
 
 
 def read(folder, record):
@@ -21,12 +27,12 @@ def write(folder, record, content):
     scratch.replace(folder / f"{record}.json")
 
 
-def pending(folder, is_compared):
+def pending(folder, compared):
     """The next step that lacks a record, or None."""
     steps = ["check"]
     if (read(folder, "check") or {}).get("status") == 1:
         steps.append("fix")
-    for step in (*steps, *COMPARED * is_compared):
+    for step in (*steps, *compared):
         record = read(folder, step)
         if record is None or ("status" in record and read(folder, f"{step}.plain") is None):
             return step
@@ -43,7 +49,7 @@ def run(name, folder, step):
         report = _verdict(subject, step, path)
         report.save(folder / f"{step}.sarif")
         write(folder, step, {**_summary(report), "seconds": round(time.monotonic() - start, 1)})
-    write(folder, f"{step}.plain", plain.settle(subject, path))
+    write(folder, f"{step}.plain", plain.settle(subject, path, on_web=step == "web"))
 
 
 def _prepare(subject, folder, step, path):
@@ -58,8 +64,7 @@ def _prepare(subject, folder, step, path):
             right = [each for each, found in settled.items() if found and plain.is_right(found)]
             if not right:
                 return "no float32 file is right"
-            convert = shipping.halved if step == "float16" else shipping.quantized
-            convert(subject, folder / f"{right[0]}.onnx", path)
+            VERSIONS[step](subject, folder / f"{right[0]}.onnx", path)
         else:
             path.unlink(missing_ok=True)
     except Exception as error:
@@ -69,16 +74,18 @@ def _prepare(subject, folder, step, path):
 
 def _verdict(subject, step, path):
     model, args, settings = subject.target()
-    settings["input_names"] = list(subject.inputs)
+    options = opcheck.Options(
+        reproductions=False, runtime="web" if step == "web" else "onnxruntime"
+    )
     if step == "check":
-        return opcheck.check(model, args, options=OPTIONS, f=path, **settings)
+        return opcheck.check(model, args, options=options, f=path, **settings)
     if step == "fix":
-        return opcheck.fix(model, args, path, options=OPTIONS, **settings)
-    return opcheck.compare(model, args, path, options=OPTIONS)
+        return opcheck.fix(model, args, path, options=options, **settings)
+    return opcheck.compare(model, args, path, options=options)
 
 
 def _summary(report):
-    (run,) = report.runs
+    run = report.runs[0]
     findings = {
         f"{each.level} {result.op or 'model'}@{each.stage}/{each.probe} {each.trigger}".strip()
         for result in run.results

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.trial import plain
+
 VOCABULARY = 99
 
 
@@ -84,4 +86,8 @@ class Subject:
         }
 
     def target(self):
-        return self.model, self.draw(0), {"dynamic_shapes": (tuple(self.dynamic_axes.values()),)}
+        shapes = (tuple(self.dynamic_axes.values()),)
+        return self.model, self.draw(0), {"dynamic_shapes": shapes, "input_names": [*self.inputs]}
+
+    def settle(self, run):
+        return plain.on_other_sizes(self, run)

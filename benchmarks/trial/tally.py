@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.trial import plain, steps
 
 # The ratios under which the manual calls a narrow file wrong.
-LIMITS = {"float16": 20, "int8": 6}
+LIMITS = {"float16": 20, "int8": 14}
 AGREED = ("right", "wrong", "no file to compare")
 
 

@@ -124,9 +124,8 @@ class ModuleRunner:
         before, torch_random = state_marks(self.model), torch.get_rng_state()
         start = time.process_time()
         with _symbolic_functions() as symbolic:
-            calls = FirstCalls(
-                *self.apply(conditions, self.example, _named_leaves), symbolic=symbolic
-            )
+            outputs, names = self.apply(conditions, self.example, _named_leaves)
+        calls = FirstCalls(outputs, names, symbolic=symbolic)
         # A counter or a coin may give the first answer many times before it gives another.
         for number in range(limits.REPEATED_CALLS):
             after = state_marks(self.model)
