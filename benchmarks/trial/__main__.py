@@ -1,5 +1,5 @@
-"""Puts each model through ``check``, a failing one through ``fix``, and versions of its file through
-``compare``, and settles each verdict by a plain run. A rerun skips the steps that have a record.
+"""Puts each model through ``check``, a failing one through ``fix``, and versions of its file
+through ``compare``. A plain run settles each verdict. A rerun skips the steps that have a record.
 
 The exit status is 1 if a verdict is not borne out, and 4 if the time ran out first.
 """

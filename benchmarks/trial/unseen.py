@@ -42,15 +42,16 @@ TIMM_SIZED = {
 }
 
 CLIP = {"pixel_values": Input(("batch", 4, 3, 32, 32))}
-PLAIN_LAYERS = """arcee bert-generation camembert data2vec-text ernie4_5 flex_olmo glm
-gpt_neox_japanese granitemoeshared gte hunyuan_v1_dense jais2 jina_embeddings_v3 mra nanochat olmo
-roberta-prelayernorm seed_oss vaultgemma xlm-roberta-xl""".split()  # noqa: SIM905
+ENCODERS = ["bert-generation", "camembert", "data2vec-text", "gte", "jina_embeddings_v3", "mra"]
+ENCODERS += ["roberta-prelayernorm", "xlm-roberta-xl"]
+DECODERS = ["arcee", "ernie4_5", "flex_olmo", "glm", "gpt_neox_japanese", "granitemoeshared"]
+DECODERS += ["hunyuan_v1_dense", "jais2", "nanochat", "olmo", "seed_oss", "vaultgemma"]
 HYBRID = {"num_hidden_layers": 2}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
 LINEAR = {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
 LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 TRANSFORMERS = {
-    **dict.fromkeys(PLAIN_LAYERS, (TEXT, {})),
+    **dict.fromkeys(ENCODERS + DECODERS, (TEXT, {})),
     "bamba": (TEXT, {**HYBRID, **MAMBA, "attn_layer_indices": [1]}),
     "falcon_h1": (TEXT, {**MAMBA, "mamba_d_ssm": 64}),
     "jamba": (TEXT, {**HYBRID, "attn_layer_period": 2, "attn_layer_offset": 1}),
@@ -86,9 +87,9 @@ TRANSFORMERS = {
 
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 GENERATORS = {
-    **dict.fromkeys(["granite", "helium", "ministral3", "qwen2", "smollm3", "hyperclovax"], {}),
+    **{name: {} for name in ("granite", "helium", "ministral3", "qwen2", "smollm3", "hyperclovax")},
     **dict.fromkeys(["cohere2", "cwm", "exaone4", "ministral", "olmo3"], WINDOWED),
-    **dict.fromkeys(["hunyuan_v1_moe", "minimax_m2", "phimoe", "qwen3_moe", "solar_open"], {}),
+    **{name: {} for name in ("hunyuan_v1_moe", "minimax_m2", "phimoe", "qwen3_moe", "solar_open")},
     "afmoe": {**WINDOWED, "num_dense_layers": 1},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2},
     "glm4_moe": {},

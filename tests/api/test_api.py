@@ -215,7 +215,7 @@ def test_nothing_checked_is_not_success():
     report = check(lambda x: torch.empty_like(x), randn(3))
 
     assert report.status == 4
-    assert report.runs[0].whole_model.verdict == "bypass"
+    assert [node.verdict for node in report.runs[0].nodes] == ["bypass"]
 
 
 @pytest.mark.slow
