@@ -13,6 +13,7 @@ from torch import Tensor
 from opcheck.fx import tensors
 from opcheck.judge import limits
 from opcheck.judge.case import Inputs
+from opcheck.judge.padding import is_padding_mask
 from opcheck.models import decisions
 from opcheck.models.decisions import Decide, Decisions, Place
 from opcheck.models.module_runs import Conditions, ModuleRunner
@@ -84,13 +85,15 @@ class _BranchSearch:
             self.found.append(inputs)
 
     def varied(self, start: Inputs) -> Iterator[Inputs]:
-        """Each setting alone, then all data together, then each alone."""
+        """Each setting alone, then all data together, then each alone, and masks last."""
         given = [at for at, value in enumerate(start) if torch.is_tensor(value) and value.numel()]
         settings = [at for at in given if start[at].numel() <= _LARGEST_SETTING]
         for at in settings:
             yield from (_with(start, {at: value}) for value in self._settings_like(start[at]))
         data = [] if self._only_settings else [at for at in given if at not in settings]
-        for group in [data, *([at] for at in data[: 4 * (len(data) > 1)])]:
+        masks = [at for at in data if is_padding_mask(start[at])]
+        rest = [at for at in data if at not in masks]
+        for group in [rest, *([at] for at in rest[: 4 * (len(rest) > 1)] + masks)]:
             for changes in _CHANGES if group else ():
                 yield _with(start, {at: changes[_kind(start[at])](start[at]) for at in group})
         for at, number in itertools.product(

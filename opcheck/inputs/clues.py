@@ -23,6 +23,7 @@ from opcheck.judge import limits
 from opcheck.judge.case import Case, Inputs
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs
+from opcheck.judge.padding import is_padding_mask, left_padding
 from opcheck.models import decisions, escapes
 from opcheck.models.candidates import EagerCandidate
 from opcheck.models.habits import Habits, habits_of_file
@@ -85,9 +86,10 @@ class Clues:
 
     def _other_ways(self, ways: branches.Ways) -> Iterator[Case]:
         for inputs in ways.inputs:
-            yield Case(
-                "materialized", [inputs], trigger="values that take another way through the model"
-            )
+            pairs = zip(inputs, self.reference.example, strict=True)
+            masks = [left_padding(new) for new, old in pairs if is_padding_mask(old)]
+            trigger = "values that take another way through the model"
+            yield Case("materialized", [inputs], trigger=trigger, masks=masks)
         own = (
             at
             for at in ways.one_sided

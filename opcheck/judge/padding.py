@@ -15,6 +15,11 @@ def is_padding_mask(value: Any) -> bool:
     return bool(is_binary and ((value[:, 1:] != value[:, :-1]).sum(1) <= 1).all())
 
 
+def left_padding(mask: Tensor) -> Tensor:
+    """Only the zeros that a row begins with. Causal attention has nothing to attend to there."""
+    return (mask != 0).cumsum(1) > 0
+
+
 def without_padding(
     outputs: Sequence[Any], masks: Sequence[Any], inputs: Sequence[Any]
 ) -> list[Any]:

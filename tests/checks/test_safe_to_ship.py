@@ -97,6 +97,21 @@ def test_outputs_at_padding_that_opcheck_made_do_not_count():
     assert whole_model(attend(-1e9), attend(-1e4), *args).verdict == "pass"
 
 
+def test_a_mask_that_the_search_for_branches_drew_is_padding_too():
+    def attend(at_padding):
+        def attended(x, mask):
+            seen = torch.ones(6, 6).tril().bool() & mask[:, None].bool()
+            weights = (x @ x.transpose(1, 2)).masked_fill(~seen, -1e9).softmax(-1)
+            out = weights.where(seen.any(-1, keepdim=True), at_padding) @ x
+            return out + 0 if mask[:, 0].all() else out * 1
+
+        return attended
+
+    args = randn(2, 6, 4), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+
+    assert whole_model(attend(0.0), attend(1 / 6), *args).verdict == "pass"
+
+
 class Exits(nn.Module):
     """Sure of itself only far from the example, and not along any axis."""
 

@@ -184,3 +184,21 @@ def test_saturation_is_put_down_to_the_cpu_and_cured_by_a_reduced_range():
     assert report.ok and [c.snippet for c in report.runs[0].mending.changes] == [
         "reduce_range=True"
     ]
+
+
+def test_a_lost_channel_is_not_put_down_to_saturation_on_any_cpu():
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.body, self.head = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 6, 1)
+            self.body.weight.data = self.body.weight.data.sign() / 6
+
+        def forward(self, x):
+            found = self.head(self.body(x).relu()).sigmoid().flatten(2)
+            return torch.cat([found[:, :4] * 640, found[:, 4:]], 1)
+
+    model = Detector().eval()
+    result = compare(model, (IMAGES[:2],), qdq(model)).runs[0].whole_model
+
+    assert result.findings[0].party != "runtime" and "torch.cat" in result.location.code

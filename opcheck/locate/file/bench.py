@@ -107,6 +107,12 @@ class Bench:
         )
         return exact if exact.db > self.as_it_is.db + limits.SATURATION_DB else None
 
+    @property
+    def is_saturation_the_cause(self) -> bool:
+        """Not if a channel stays lost without it."""
+        exact = self.without_saturation
+        return bool(exact and exact.grade > self.as_it_is.grade + limits.SATURATION_DB)
+
     def alone(self, units: Sequence[Unit], recipe: Recipe = Recipe()) -> float:  # noqa: B008
         """The grade with only these narrow."""
         if (key := (recipe, frozenset(units))) not in self._alone:

@@ -50,7 +50,7 @@ def ranked_on(
     if not is_needed and len(units) * sum(unit.saved_bytes for unit in units) > _CHEAP_BYTES:
         # That stand-in knows neither fused kernels nor the user's inputs.
         return [] if bench.comparison.agreement.decides or any(u.pairs for u in units) else None
-    if is_needed and bench.without_saturation:
+    if is_needed and bench.is_saturation_the_cause:
         return []
     homes = {node: stretch for stretch in reversed(stretches) for node in stretch.nodes}
     if not all(unit.node in homes for unit in units) or not bench.explains_the_noise:

@@ -84,8 +84,8 @@ class FileLocator:
             return [crossed]
         noisy = [e for e in failed if isinstance(e.outcome, Differs) and e.outcome.rule in NOISE]
         bench = self._bench(noisy)
-        exact = bench.without_saturation if noisy and comparison.kind else None
-        stage = stage_of(comparison, worst, self._plain) if worst and not exact else "file"
+        saturates = bool(noisy and comparison.kind) and bench.is_saturation_the_cause
+        stage = stage_of(comparison, worst, self._plain) if worst and not saturates else "file"
 
         def on_a_bench(stretches: Sequence[Stretch]) -> list[Layer] | None:
             if self.stream.was_stopped:
@@ -110,7 +110,7 @@ class FileLocator:
             assert isinstance(each.outcome, Differs)
             own = next((known for known in self.diagnoses if known.judged is each), None)
             finding = _finding(each, stage, comparison.maker, own, lines if each is worst else ())
-            if exact and each.outcome.rule in NOISE:
+            if saturates and each.outcome.rule in NOISE:
                 finding = costs.as_saturation(each, bench)
             add_failure(failures, Failure(finding, each.outcome, case=each.case))
         return [*self._wrong_nodes(failures), *failures, *([crossed] if crossed else [])]
@@ -133,8 +133,9 @@ class FileLocator:
             return
         if (is_noisy or any(map(is_a_sum, self.faults))) and bench.without_saturation:
             self.saturates, self.faults = True, [f for f in self.faults if not is_a_sum(f)]
-            self._record.caveats += [] if is_noisy else [" ".join(costs.saturation(bench))]
-            return
+            if is_noisy and bench.is_saturation_the_cause:
+                return
+            self._record.caveats.append(" ".join(costs.saturation(bench)))
         is_noisy &= not any(fault.finding.rule_id in _NOT_NOISE for fault in self.faults)
         layers = self.layers if is_noisy else ()
         self.exclusion = costs.exclusion(bench, layers, self.faults, self._progress)
