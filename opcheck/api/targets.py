@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from opcheck.checks.file.request import FileCheck
+from opcheck.checks.file.request import NEEDS_INPUTS, FileCheck
 from opcheck.config.options import Options
 from opcheck.results.base import Location
 from opcheck.support.errors import InputError, root_cause, unknown
@@ -83,8 +83,9 @@ class Target:
     def own_options(self, options: Options, is_reread: bool = False) -> Options:
         """With inputs that know the model's preprocessors, and what this part takes of them."""
         if not options.has_inputs:
-            if options.min_agreement is not None or options.metric is not None:
-                raise InputError("An agreement is measured on real inputs. Give them as inputs.")
+            # A file may yet turn out to write text, whose tokens are answers too.
+            if options.metric is not None or not (options.min_agreement is None or self.file):
+                raise InputError(NEEDS_INPUTS)
             return options
         from opcheck.inputs.data.source import Data
 

@@ -112,6 +112,8 @@ CHANNEL_PEAK = 0.05
 """Share of the largest value, or of 1: nobody misses the score of a class that never occurs."""
 LEAST_LABELS = 16
 """Labels that an output counts as at least: one in a handful may flip by the least rounding."""
+MOST_RANKED_ROWS = 4096
+"""Rows of a ranking that are paired with their nearest: the cost grows with their square."""
 ADDITIVE_MASK = -1e4
 """Value: the mildest that models add to hide a position. All below it mean the same."""
 ROUNDED_MASK = 0.9 * ADDITIVE_MASK

@@ -1,7 +1,7 @@
 """Signal-to-noise ratios of the outputs of a file that is meant to differ."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -86,11 +86,24 @@ def ratios(
             db = decibels(count / max(want.numel(), limits.LEAST_LABELS))
             found.append(Ratio(name, db, is_relabelled=2 * count > want.numel()))
         elif at in reordered:
-            orders = ((want.sort(a).values, got.sort(a).values) for a in range(want.ndim))
-            found.append(Ratio(name, max(_db(*pair) for pair in [(want, got), *orders])))
+            found.append(Ratio(name, max(_db(*pair) for pair in _in_any_order(want, got))))
         else:
             found.append(Ratio(name, _db(want, got), *_worst_channel(want.double(), got.double())))
     return found
+
+
+def _in_any_order(expected: Tensor, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Whole rows change places. With each column sorted, any two outputs would look alike."""
+    yield expected, actual
+    if expected.ndim in (1, 2):
+        yield expected.sort().values, actual.sort().values
+    if expected.ndim == 2:
+        expected, actual = expected[None], actual[None]
+    for axis in {1, expected.ndim - 1} if expected.ndim > 2 and expected.numel() else ():
+        want, got = (each.movedim(axis, 1).flatten(2).float() for each in (expected, actual))
+        if want.shape[2] > 1 and want.shape[1] <= limits.MOST_RANKED_ROWS:
+            nearest = torch.cdist(want.nan_to_num(0, 0, 0), got.nan_to_num(0, 0, 0)).argmin(2)
+            yield want, got.take_along_dim(nearest[..., None], 1)
 
 
 def _db(expected: Tensor, actual: Tensor) -> float:

@@ -1,7 +1,7 @@
 """An ONNX file from any maker, with its nodes in an order in which they can run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -174,11 +174,13 @@ class OnnxFile:
                 waiting += filter(follow, node.inputs)
         return sorted(found, key=lambda node: node.index)
 
-    def downstream(self, starts: Callable[[Node], bool]) -> set[str]:
+    def downstream(
+        self, starts: Callable[[Node], bool], not_through: Collection[str] = op_kinds.SIZE_QUERIES
+    ) -> set[str]:
         """The outputs of the chosen nodes, and all that is computed from their values."""
         reached: set[str] = set()
         for node in self.nodes:
-            reads = node.op_type not in op_kinds.SIZE_QUERIES and reached.intersection(node.inputs)
+            reads = node.op_type not in not_through and reached.intersection(node.inputs)
             if reads or starts(node):
                 reached.update(node.outputs)
         return reached

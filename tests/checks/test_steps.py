@@ -10,6 +10,7 @@ from torch import nn
 
 import opcheck
 from opcheck import Options
+from tests.files import dynamic_int8
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -116,6 +117,15 @@ def test_further_runs_cross_a_window_that_the_plain_run_does_not_reach():
     model = Decoder(window=60)
     [run] = opcheck.compare(model, prompt(), decoder_file(changed(model, window=1000))).runs
     assert run.status == 1 and "self.window" in lines_of(run)
+
+
+def test_a_narrow_language_model_is_held_to_a_share_of_top_tokens_with_no_inputs():
+    path = dynamic_int8(decoder_file(model := Decoder()), reduce_range=True)
+    options = opcheck.Options(min_agreement=0.5, probes=["example"])
+
+    run = opcheck.compare(model, prompt(), path, options=options).runs[0]
+
+    assert run.status == 0 and 0.5 <= run.steps.top_token_agreement <= 1
 
 
 class Recurrent(nn.Module):

@@ -5,9 +5,11 @@ import pytest
 import torch
 from torch import nn
 
+from opcheck.judge import snr
 from opcheck.results import rules
 from tests import files
 from tests.checks.test_compare import with_weight
+from tests.data import decibels
 from tests.files import IMAGE, LARGE, TOKENS, Net, Outlier, Squares, compare, is_clean, traced
 from tests.support import Function, fails, randn
 
@@ -227,3 +229,36 @@ def test_a_norm_that_magnifies_rounding_is_costly_and_not_wrong():
     report = compare(model, args, files.halved(traced(model, args)))
 
     assert is_clean(report) and 20 < report.runs[0].precision.layers[0].snr_db < 40
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gate, self.head = nn.Linear(16, 4), nn.Linear(16, 64)
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+        self.eval()
+
+    def forward(self, x):
+        weights, chosen = self.gate(x).softmax(-1).topk(4)
+        every = torch.stack([expert(x) for expert in self.experts], -2)
+        picked = every.gather(-2, chosen[..., None].expand(every.shape))
+        return self.head((picked * weights[..., None]).sum(-2))
+
+
+def test_the_output_of_a_mixture_of_experts_is_no_ranking():
+    model, args = Experts(), (randn(8, 16),)
+    path = files.dynamic_int8(traced(model, args, input_names=["x"]), reduce_range=True)
+    loss = compare(model, args, path, min_snr_db=80).runs[0].precision
+
+    assert loss.outputs[0].snr_db == pytest.approx(decibels(model, path, [*args]), abs=0.1)
+    assert all(loss.outputs[0].snr_db - 1 < layer.snr_db < 80 for layer in loss.layers)
+
+
+def test_the_rows_of_a_ranking_may_change_places_but_not_its_columns():
+    boxes = randn(2, 30, 6)
+
+    def ratio(actual):
+        return snr.ratios(["boxes"], [boxes], [actual], reordered=[0])[0].db
+
+    assert ratio(boxes.flip(1)) > 60 and ratio(boxes.sort(1).values) < 6

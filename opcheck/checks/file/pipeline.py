@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opcheck.checks import pitfalls
 from opcheck.checks.agreement import enter_agreement
-from opcheck.checks.file.request import FileCheck
+from opcheck.checks.file.request import NEEDS_INPUTS, FileCheck
 from opcheck.checks.file.sides import Sides
 from opcheck.checks.file.unloadable import report_rejection
 from opcheck.checks.random_ops import wrong_random_ops
@@ -34,6 +34,7 @@ from opcheck.onnx_graph.file import OnnxFile
 from opcheck.report import Report
 from opcheck.results import rules
 from opcheck.results.precision import PrecisionLoss
+from opcheck.support.errors import InputError
 from opcheck.support.progress import OnProgress
 
 _MOST_NAMED = 5
@@ -96,8 +97,17 @@ class Examination:
             tokenizer = request.pretrained and request.pretrained.tokenizer
             known = self._decoder, request.own, tokenizer
             self._courses = Generation(clues, example, self._ends, options, *known)
+        if options.min_agreement is not None and not options.has_inputs:
+            self._require_tokens(request)
         self._locator = FileLocator(comparison, lambda: sides.plain(file), record, progress, ranks)
         self.model = WholeModel(comparison.model(), comparison, self._locator, record)
+
+    def _require_tokens(self, request: FileCheck) -> None:
+        """With no inputs of the user's, only a generator has answers to agree on."""
+        loop = self._courses.loop
+        is_part_of_one = request.part and request.part.model.can_generate()
+        if not (is_part_of_one or (loop and loop.logits is not None)):
+            raise InputError(NEEDS_INPUTS)
 
     @property
     def judged(self) -> list[Judged]:

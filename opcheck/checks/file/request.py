@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from opcheck.models.hub.as_file import FilePart
     from opcheck.models.hub.pretrained import Pretrained
 
+NEEDS_INPUTS = "An agreement is measured on real inputs. Give them as inputs."
+
 
 @dataclass(frozen=True)
 class FileCheck:

@@ -23,7 +23,7 @@ from opcheck.models.module_reference import ModuleReference
 from opcheck.models.pairing import PairedFile, Pairing
 from opcheck.models.reference import Reference
 from opcheck.models.trace import Entry, Trace
-from opcheck.onnx_graph import narrow, same_noise
+from opcheck.onnx_graph import narrow, op_kinds, same_noise
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
 from opcheck.runtimes.protocol import Array, Optimization
@@ -35,6 +35,9 @@ Offsets = dict[str, tuple[Entry, Array]]
 
 _TELLING = ("Softmax", "Sigmoid", "Tanh", "Normalization", "Pool", "Conv", "MatMul", "Gemm")
 _PRODUCTS = ("linear", "conv", "mm", "matmul")
+_RANKINGS = ("TopK", "NonMaxSuppression")
+# A mixture of experts ranks too, but sums or scatters what it chose back to each token.
+_END_AN_ORDER = op_kinds.SIZE_QUERIES | {"ReduceSum", "ReduceMean", "ScatterND", "ScatterElements"}
 
 
 class FileComparison(Comparison):
@@ -148,7 +151,7 @@ def _traits(pairing: Pairing, reference: Reference, kind: str) -> Traits:
         lossy=positions(set(names) - narrow.exact_outputs(file)) if kind else (),
         noisy=(noisy := positions(file.downstream(lambda node: node.is_random))),
         random=noisy if noisy and not _can_share_noise(file, reference) else (),
-        ranked=positions(file.downstream(lambda n: n.op_type in ("TopK", "NonMaxSuppression"))),
+        ranked=positions(file.downstream(lambda node: node.op_type in _RANKINGS, _END_AN_ORDER)),
         mask_inputs=[at for at, name in enumerate(inputs) if "mask" in name],
         hints={
             at: [reference.output_names[pairing.outputs[name]], *_made_by(file, name), task]
