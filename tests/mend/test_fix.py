@@ -318,3 +318,14 @@ def test_a_size_that_gives_fewer_chunks_is_no_error_of_opchecks():
     report = fix(model, randn(2, 12), export={"dynamic_shapes": (({1: Dim.AUTO},),)})
 
     assert report.status == 1 and not fails(report)
+
+
+@slow
+def test_an_op_with_no_translation_for_complex_numbers_is_applied_to_their_parts():
+    def model(x):
+        return torch.view_as_real(torch.fft.rfft(x).cumsum(0).unsqueeze(1))
+
+    report = fix(model, randn(3, 8))
+
+    assert report.ok and "imaginary part" in changes(report)[0].done
+    assert_right(model, randn(3, 8) + 1)

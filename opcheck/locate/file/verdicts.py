@@ -9,7 +9,7 @@ from opcheck.judge import limits
 from opcheck.locate.file.faults import Fault, is_choice, is_random
 from opcheck.locate.file.stretches import Stretch, inner_stretches
 from opcheck.locate.file.walk import Walk
-from opcheck.onnx_graph import provenance, subgraphs
+from opcheck.onnx_graph import op_kinds, provenance, subgraphs
 from opcheck.onnx_graph.file import Node, OnnxFile, name_of
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
@@ -58,15 +58,18 @@ def node_results(
     # A loop that could not be opened was compared as a whole, and all of its body with it.
     whole = {node for node in taken if node.op_type != "If" and node not in opened}
     for graph, node in subgraphs.all_nodes(file):
-        if (
-            node not in taken
-            and node.holder not in whole
-            and not graph.fixed.issuperset(node.outputs)
-        ):
+        if node not in taken and node.holder not in whole and _has_values_that_count(graph, node):
             fields = {"module": provenance.module_of(node), "location": origin}
             bypass = messages.bypassed(unchecked, "node", **names([node], node), **fields)
             results.append((node.place, bypass))
     return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+
+def _has_values_that_count(graph: OnnxFile, node: Node) -> bool:
+    """Not a constant, nor a node that is there for its shape, as in a broadcast of indices."""
+    readers = {each.op_type for name in node.outputs for each in graph.readers.get(name, ())}
+    is_read = not readers <= op_kinds.SIZE_QUERIES or set(node.outputs) & {*graph.output_names}
+    return bool(is_read) and not graph.fixed.issuperset(node.outputs)
 
 
 def graph_of(file: OnnxFile, walk: Walk | None, results: Sequence[Result]) -> tuple[GraphNode, ...]:

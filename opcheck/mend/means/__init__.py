@@ -13,6 +13,7 @@ from opcheck.mend.means import (
     gathers,
     matrices,
     nans,
+    parts,
     ranks,
     scalars,
     scalings,
@@ -21,7 +22,7 @@ from opcheck.mend.means import (
 
 TIERS = (
     (constants.propose, scalars.propose, arguments.propose, ranks.propose, scalings.propose),
-    (formulated.propose, decompositions.propose, dtypes.propose_exact),
+    (formulated.propose, decompositions.propose, dtypes.propose_exact, parts.propose),
     (empty_inputs.propose, nans.propose, special_values.propose, gathers.propose),
     (formulated.propose_in_float32,),
     (matrices.propose, dtypes.propose_narrower),
