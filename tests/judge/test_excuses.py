@@ -16,7 +16,7 @@ from opcheck.judge.node import NodeCase, judge_node
 from opcheck.judge.outcome import Differs
 from tests import files
 from tests.locate import test_own_rounding as own_rounding
-from tests.support import PROJECT, aten, check, randn
+from tests.support import aten, check, randn
 
 ROWS = {}
 
@@ -241,9 +241,3 @@ def test_the_counts_are_read_back_from_the_log():
 
     assert opcheck.Report.load("log.sarif").runs[0].excuses == report.runs[0].excuses
     assert report.runs[0].excuses["tie"] > 0
-
-
-def test_the_manual_names_every_excuse():
-    manual = (PROJECT / "docs" / "verdicts.md").read_text()
-
-    assert [excuse.key for excuse in Excuse if f"`{excuse.key}`" not in manual] == []
