@@ -63,15 +63,15 @@ def models(session):
 @nox.session
 def runtimes(session):
     """The browser, WebGPU, OpenCV and ONNX Runtime 1.17. Needs npm, and Vulkan or micromamba."""
-    install(session, "test,hf,webgpu")
+    install(session, "test,webgpu")
     folder = Path(session.create_tmp()).absolute()
-    package = ["--no-save", "--ignore-scripts", "--prefix", folder, "onnxruntime-web"]
+    package = ["--no-save", "--ignore-scripts", "--prefix", folder / "web", "onnxruntime-web"]
     session.run("npm", "install", *package, external=True)
     old = folder / "old"
     session.run("python", "-m", "venv", "--without-pip", old)
     session.run("pip", "--python", old, "install", "-q", "onnxruntime==1.17.3", "numpy<2")
     found = {
-        "NODE_PATH": folder / "node_modules",
+        "NODE_PATH": folder / "web" / "node_modules",
         "OPCHECK_OLD_ONNXRUNTIME": old / "bin" / "python",
     }
     if sys.platform == "linux" and not any(Path("/usr/share/vulkan/icd.d").glob("*.json")):

@@ -30,8 +30,6 @@ def test_the_first_commands_work_as_written(page, monkeypatch):
     for folder in ("examples", "tests/corpus"):
         shutil.copytree(PROJECT / folder, folder)
     for (program, *words), status in first_commands(page):
-        if any(word.startswith("hf:") for word in words):
-            pytest.importorskip("transformers")
         if "web" in words:
             monkeypatch.setenv(
                 "NODE_PATH", f"{on('web')['runtime_options']['project']}/node_modules"

@@ -10,13 +10,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 
 import opcheck
 from opcheck.api import targets
 from tests import files
 from tests.support import command
-
-transformers = pytest.importorskip("transformers")
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "vocab_size": 99}
@@ -58,16 +57,16 @@ def test_the_example_comes_from_the_models_own_tokenizer_and_its_sizes_are_dynam
     assert part.export_kwargs["output_names"] == ["logits"]
 
 
-def test_a_picture_model_is_checked_with_no_script():
-    pytest.importorskip("PIL")
+def test_a_picture_model_is_exported_and_compared_with_no_script():
     saved("vit", "ViTForImageClassification", **SMALL, image_size=16, patch_size=8)
     settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
     Path("vit/preprocessor_config.json").write_text(json.dumps(settings))
 
     assert targets.load("hf:vit").kwargs["pixel_values"].abs().max() <= 1
-    done = command("check", "hf:vit", "--probes", "example")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert opcheck.Report.load("reports/vit.sarif").runs[0].whole_model.verdict == "pass"
+    for words in (["fix", "hf:vit", "-o", "vit.onnx"], ["compare", "hf:vit", "vit.onnx"]):
+        done = command(*words, "--probes", "example")
+        assert (done.returncode, done.stderr) == (0, "")
+        assert opcheck.Report.load("reports/vit.sarif").runs[0].whole_model.verdict == "pass"
 
 
 @pytest.mark.slow

@@ -329,3 +329,21 @@ def test_an_op_with_no_translation_for_complex_numbers_is_applied_to_their_parts
 
     assert report.ok and "imaginary part" in changes(report)[0].done
     assert_right(model, randn(3, 8) + 1)
+
+
+@slow
+def test_a_module_that_forward_converts_is_captured_as_it_is():
+    class Converts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            self.layer = self.layer.to(x.dtype)
+            return self.layer(x) if x.sum() > 0 else x
+
+    model, x = Converts().eval(), randn(2, 4).abs()
+
+    assert fix(model, x).ok
+    assert_right(model, x)
+    assert_right(model, -x)

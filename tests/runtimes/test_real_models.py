@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import opcheck
+from opcheck.results import rules
 from tests import files
 from tests.runtimes.support import on
 from tests.support import fails
@@ -41,12 +42,20 @@ def test_a_default_export_is_right(exported, model, name):
     assert_clean(opcheck.compare(model, (), exported(model), options=options))
 
 
-@pytest.mark.parametrize("model", [RESNET, MINILM, GENERATOR])
+@pytest.mark.parametrize("model", [RESNET, MINILM])
 def test_float16_is_right_on_webgpu(exported, model):
     # A software adapter is slow.
     options = opcheck.Options(**on("webgpu"), probes=["example"])
 
     assert_clean(opcheck.compare(model, (), files.halved(exported(model)), options=options))
+
+
+def test_float16_gpt2_on_webgpu_has_only_its_known_overflows(exported):
+    options = opcheck.Options(**on("webgpu"), probes=["example"], steps=4)
+    report = opcheck.compare(GENERATOR, (), files.halved(exported(GENERATOR)), options=options)
+
+    assert {fail.rule_id for fail in fails(report)} == {rules.HALF_OVERFLOW.id}
+    assert report.runs[0].steps.top_token_agreement == 1
 
 
 @pytest.mark.parametrize("model", [RESNET, MINILM, GENERATOR])

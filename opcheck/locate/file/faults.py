@@ -124,9 +124,9 @@ class Faults:
             nodes = sorted({file.producers[name] for name in names}, key=lambda node: node.index)
             sizes = np.abs(walk.beyond.get(origin, np.zeros(1)))
             top = float(sizes[np.isfinite(sizes)].max(initial=LARGEST_HALF))
-            detail = f"its values reach {top / LARGEST_HALF:.2g} times the limit of 65,504"
+            detail = f"its values reach {top:,.0f}, and the limit is 65,504"
             is_hidden = self._judged.level != "error"
-            hidden = "This runtime hides that by computing in float32, but a GPU would not."
+            hidden = "This runtime hides that, as by computing in float32, but a GPU may not."
             yield self.at(
                 nodes,
                 nodes[0],

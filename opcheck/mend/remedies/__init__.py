@@ -24,6 +24,7 @@ REMEDIES: tuple[Remedy, ...] = (
     randomness.lasting_dropout,
     stand_ins.followed_data,
     stand_ins.formulated_calls,
+    stand_ins.unconverted_modules,
     graph.fewer_decompositions,
     graph.another_capture,
     graph.strict_capture,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -20,7 +21,7 @@ from opcheck.mend.remedies.graph import if_captured, is_of_capture
 from opcheck.mend.trial import Trial
 from opcheck.models.by_module import run_eagerly
 from opcheck.results import rules
-from opcheck.support.errors import root_cause
+from opcheck.support.errors import causes, root_cause
 
 
 def formulated_calls(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
@@ -60,6 +61,22 @@ def followed_data(failure: Failure, trial: Trial) -> Iterator[Build]:
     if is_early and failure.finding.rule_id != rules.STATE_FORGOTTEN.id and isolated(uses_data):
         plan = trial.build.plan.captured_with(following_data)
         yield trial.build.changed("captured with .detach() in place of .data", plan=plan)
+
+
+def unconverted_modules(failure: Failure, trial: Trial) -> Iterator[Build]:
+    """``module.to(...)`` in ``forward`` mostly changes nothing, and capture cannot run it."""
+    export, plan = trial.export, trial.build.plan
+    if not (export and export.blocked) or _converting_no_module in plan.while_capturing:
+        return
+    tracebacks = (each.__traceback__ for each in causes(export.blocked.error))
+    frames = (frame for each in tracebacks for frame, _ in traceback.walk_tb(each))
+    if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in frames):
+        done = "captured without converting a module's dtype or device in forward"
+        yield trial.build.changed(done, plan=plan.captured_with(_converting_no_module))
+
+
+def _converting_no_module() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(torch.nn.Module, "_apply", lambda module, *_, **__: module)
 
 
 @contextlib.contextmanager

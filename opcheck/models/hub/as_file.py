@@ -19,7 +19,7 @@ Kind = Literal["whole", "encoder", "first", "later", "every"]
 """What a file computes: a plain call, the encoder, or a decoder's first, later or every call."""
 
 BRANCH, ENCODED, ENCODER_MASK = "use_cache_branch", "encoder_hidden_states", "encoder_mask"
-_OF_A_CACHE = re.compile(r"past|present|cache|kv|key|value", re.IGNORECASE)
+_OF_A_CACHE = re.compile(r"past|present|cache|kv|key|(?<!pixel_)value", re.IGNORECASE)
 _ENCODED = re.compile(r"encoder_(last_)?(hidden|outputs)")
 
 
@@ -54,6 +54,10 @@ def slots_of(values: Sequence[Any]) -> dict[str, CacheSlot]:
             bool(re.search("encoder|cross", plain)), layer, ("key", "value")[is_value]
         )
     return slots
+
+
+def takes_a_cache(model: Any) -> bool:
+    return bool({"past_key_values", "cache"} & inspect.signature(model.forward).parameters.keys())
 
 
 def has_encoder(model: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.models.hub.as_file import BRANCH, FilePart, Kind, has_encoder, slots_of
+from opcheck.models.hub.as_file import BRANCH, FilePart, Kind, has_encoder, slots_of, takes_a_cache
 from opcheck.models.hub.pretrained import Inputs
 from opcheck.onnx_graph.file import OnnxFile, declared_shape
 from opcheck.support.errors import InputError
@@ -71,7 +71,9 @@ def parts_in(model: Any, file: OnnxFile, prompt: Inputs, is_alone: bool) -> list
     if prompt.keys() & {"past_key_values", "cache", "encoder_outputs"}:
         return []
     names, kinds = file.input_names, list[Kind]()
-    gives_cache, takes_cache = slots_of(file.outputs), slots_of(file.inputs)
+    gives_cache, takes_cache = (
+        takes_a_cache(model) and bool(slots_of(each)) for each in (file.outputs, file.inputs)
+    )
     lacks_some = len(names) > sum(map(torch.is_tensor, prompt.values()))
     if BRANCH in names:
         kinds = ["first", "later"]
