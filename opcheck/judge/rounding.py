@@ -130,10 +130,10 @@ class Disturbance:
         count = arguments.get("k", source.shape[dim])
         chosen = ordered.narrow(dim, 0, count), indices.narrow(dim, 0, count)
         if arguments.get("sorted") is False:
-            # Any order is right, so each place may hold the best of them or the worst.
-            end = chosen[0].shape[dim] - 1 if self._direction < 0 else 0
-            best, at = (each.narrow(dim, end, 1).expand_as(each).clone() for each in chosen)
-            return best, at
+            # Any order is right, but only an order: a sum over the chosen must stay as it is.
+            order = torch.randperm(chosen[0].shape[dim], generator=self._generator)
+            order = (order if self._direction > 0 else order.flip(0)).to(source.device)
+            return chosen[0].index_select(dim, order), chosen[1].index_select(dim, order)
         return chosen
 
 

@@ -197,7 +197,8 @@ def _worst_lines(found: Agreement) -> Iterator[Line]:
 
 def _precision_lines(loss: PrecisionLoss, run: Run) -> Iterator[Line]:
     where = " on your inputs" if run.agreement else ""
-    yield line(f"The file uses {loss.kind}. Signal over noise{where}, by output:", "bold")
+    heading = f" Signal over noise{where}, by output:" if loss.outputs else ""
+    yield line(f"The file uses {loss.kind}.{heading}", "bold")
     # A decoder has dozens of caches.
     first, rest = loss.outputs[:1], sorted(loss.outputs[1:], key=lambda each: float(each.snr_db))
     shown = [each for each in loss.outputs if each in (*first, *rest[:_MOST_ANSWERS])]

@@ -8,7 +8,8 @@ from torch.nn import functional
 from opcheck.judge.model import OutputJudge
 from opcheck.judge.outcome import Differs, Match
 from opcheck.judge.rounding import DISTURBED_RUNS, other_roundings
-from tests.support import randn
+from tests import files
+from tests.support import Function, fails, randn
 
 
 def runs_of(function, *args, computed_in=None):
@@ -111,3 +112,22 @@ def test_a_float32_model_stands_for_its_float16_copy(fault, kind):
     model[3].weight *= 1 + fault
 
     assert isinstance(judge.compare([model.half()(x.half()).float()]), kind)
+
+
+def test_a_top_k_in_any_order_hides_no_fault_behind_a_sum_over_it():
+    def summed(factor):
+        return Function(lambda x: x.topk(2, sorted=False)[0].sum(-1) * factor)
+
+    x = randn(9, 8)
+
+    assert files.compare(summed(1), (x,), files.traced(summed(1), (x,))).status == 0
+    assert files.compare(summed(1), (x,), files.traced(summed(1.02), (x,))).status == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [0, 1])
+def test_another_order_of_an_unsorted_top_k_is_no_fault_of_a_file(part):
+    model, x = Function(lambda x: x.topk(7, sorted=False)[part]).eval(), randn(4, 50)
+    torch.onnx.export(model, (x,), "model.onnx")
+
+    assert not fails(report := files.compare(model, (x,), "model.onnx")) and report.status != 1

@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
+import numpy as np
+
+from opcheck.judge import limits
+from opcheck.judge.nearness import error_against
 from opcheck.locate.file.matching import Counterpart
 from opcheck.locate.file.walk import Walk
 from opcheck.models.trace import Entry, between
@@ -58,12 +62,24 @@ class Stretch:
 
     @property
     def breaks_a_tie(self) -> bool:
-        """Whether these are other indices of the very same top values."""
+        """Whether these are the very same top values, by other indices or in a free order."""
         node = self.walk.file.producers[self.value]
-        values = self.walk.matches.get(node.outputs[0]) if node.op_type == "TopK" else None
-        if values is None or values.pinned or self.value == node.outputs[0]:
+        if node.op_type != "TopK" or self.match.actual.shape != self.match.entry.value.shape:
             return False
-        return bool(self.match.actual.shape == self.match.entry.value.shape)
+        sides, axis = (
+            [self.match.actual, self.match.entry.value],
+            node.raw.attributes.get_int("axis", -1),
+        )
+        if self.value != node.outputs[0]:
+            scores = self.walk.values.get(node.input(0))
+            if scores is None or not self.walk.is_aligned([node.input(0)]):
+                return False
+            if max(int(np.abs(each).max(initial=0)) for each in sides) >= scores.shape[axis]:
+                return False
+            sides = [np.take_along_axis(scores, each, axis) for each in sides]
+        if not node.raw.attributes.get_int("sorted", 1):
+            sides = [np.sort(each, axis) for each in sides]
+        return error_against(sides[0], sides[1], None) <= limits.LINED_UP
 
     @property
     def only_rounds(self) -> bool:
