@@ -71,6 +71,7 @@ class DynamicAxes(Axes):
         growth = sum(
             sizes.byte_size(site.call.output) - self.example.byte_size(site.call.output)
             for site in self._program.sites
+            if sizes.defines(site.call.output)
         )
         return growth <= limits.AFFORDABLE_BYTES
 

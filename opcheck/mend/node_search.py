@@ -96,7 +96,7 @@ class NodeSearch:
             if signature not in self.refused and site in examples:
                 evidence = self._evidence.setdefault(signature, [])
                 evidence += _evidence_in(failures, site)
-                only_on_edges = all(failure.finding.probe == "edge" for failure in failures)
+                only_on_edges = all(map(_is_unusual, failures))
                 observed = nodes.observed[site]
                 known = nodes.program, axes, observed, examples[site], evidence, only_on_edges
                 if self._cure(FailingNode(site, *known)):
@@ -134,11 +134,16 @@ class NodeSearch:
         self.plan = replace(self.plan, kept=self.plan.kept | names)
 
 
+def _is_unusual(failure: Failure) -> bool:
+    """A fail on an everyday edge, such as a padded mask, is an error like any other."""
+    return failure.finding.probe == "edge" and failure.finding.level != "error"
+
+
 def _evidence_in(failures: Sequence[Failure], site: Site) -> list[Evidence]:
     """Of many equal nodes, a few are enough. The next check covers the rest."""
     few = list(dict.fromkeys(failure.suspects[0] for failure in failures))[:2]
     return [
-        Evidence(case, failure.finding.probe == "edge")
+        Evidence(case, _is_unusual(failure))
         for failure in failures
         if failure.suspects[0] in few and isinstance(case := failure.case, NodeCase)
         if case.call.signature == site.call.signature
