@@ -15,7 +15,7 @@ def in_child(work, log, seconds, gigabytes):
     child, deadline = psutil.Process(pid), time.monotonic() + seconds
     while True:
         with contextlib.suppress(psutil.TimeoutExpired):
-            status = child.wait(0.5)
+            status = child.wait(2)
             return f"exit status {status}" if status else None
         family = [child, *child.children(recursive=True)]
         is_late = time.monotonic() > deadline
@@ -42,6 +42,7 @@ def _be_child(work, log):
 
 
 def _resident(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.memory_info().rss
+    """Pages that forks share count once."""
+    with contextlib.suppress(psutil.Error):
+        return process.memory_full_info().pss
     return 0
