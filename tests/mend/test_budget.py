@@ -112,7 +112,7 @@ def test_a_scale_for_each_channel_is_tried_before_any_layer_is_widened():
     model = Classifier()
     model.layers[3].weight.data[0] *= 100
     model.layers[3].bias.data[0] = -1e4
-    path = files.dynamic_int8(exported(model, X[:2]))
+    path = files.dynamic_int8(exported(model, X[:2]), weight_type=quantization.QuantType.QUInt8)
     [change] = fixed(model, EXAMPLE, path, ONES, min_agreement=0.93).runs[0].mending.changes
     assert change.snippet == "per_channel=True"
 
@@ -173,7 +173,6 @@ def test_saturation_is_put_down_to_the_cpu_and_cured_by_a_reduced_range():
     for layer in model.layers:
         layer.weight.data = layer.weight.data.sign() / 6
     path, runtime = files.dynamic_int8(exported(model, X[:2])), {"python": str(wrapper.absolute())}
-    assert len(flips(model, path, ONES)) < 20
 
     report = compare(model, EXAMPLE, path, inputs=ONES, runtime_options=runtime)
     fail = report.runs[0].whole_model

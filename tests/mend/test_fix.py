@@ -286,9 +286,24 @@ def test_a_model_that_only_the_tracer_can_follow_is_traced():
 
 
 @slow
-def test_a_trace_that_would_keep_one_side_of_a_rare_branch_is_no_cure():
-    report = fix(lambda x: -x if x.sum() > 1e6 else x.cos(), randn(6))
-    assert not report.ok and not Path("fixed.onnx").exists()
+def test_a_rare_branch_keeps_both_of_its_sides():
+    def model(x):
+        return -x if x.sum() > 1e6 else x.cos()
+
+    assert fix(model, randn(6)).ok
+    assert_right(model, randn(6))
+    assert_right(model, randn(6) + 1e6)
+
+
+@slow
+def test_the_sizes_that_the_search_adds_are_not_reported_as_an_agreement():
+    def model(x):
+        return x.sin() if x.shape[0] < 6 else x.cos()
+
+    report = fix(model, randn(4), export={"dynamic_shapes": (({0: "length"},),)})
+
+    assert report.ok and report.runs[0].agreement is None
+    assert_right(model, randn(9))
 
 
 @slow
@@ -347,3 +362,16 @@ def test_a_module_that_forward_converts_is_captured_as_it_is():
     assert fix(model, x).ok
     assert_right(model, x)
     assert_right(model, -x)
+
+
+@slow
+def test_a_node_that_fails_on_an_everyday_edge_is_mended_by_default():
+    def attend(x, mask):
+        seen = torch.ones(6, 6).tril().bool() & mask[:, None, None].bool()
+        heads = x[:, None]
+        return functional.scaled_dot_product_attention(heads, heads, heads, seen).sum((1, 2))
+
+    x, mask = randn(2, 6, 4), torch.ones(2, 6, dtype=torch.int64)
+
+    assert fix(attend, x, mask).ok
+    assert_right(attend, x, torch.arange(12).reshape(2, 6).remainder(6).ge(2).long())

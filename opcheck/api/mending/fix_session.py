@@ -122,7 +122,11 @@ def mended(target: Target, options: Options, file: Path, also: Sequence[Options]
         return mend(portable, options, file, link, also)
 
     outcome = launch(work, portable, options, may_stop=False)
-    return (require_good_input(outcome), None) if isinstance(outcome, Report) else outcome
+    if isinstance(outcome, Report):
+        return require_good_input(outcome), None
+    # The search adds the sizes that failed to its inputs, and those are no sample of any data.
+    report, written = outcome
+    return report if options.has_inputs else with_fields(report, agreement=None), written
 
 
 def _on_each(report: Report, written: Target, each_runtime: Sequence[Options]) -> Report:
