@@ -1,10 +1,11 @@
 """What comparing and mending a file cost, and how well faults are placed, beside other tools.
 
-Arguments choose parts: bert, scaling, planted, peers, mend, overflow. By default all run.
+Arguments choose parts: bert, scaling, planted, right, peers, mend, overflow. By default all run.
 """
 
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -157,6 +158,18 @@ def planted():
     print(f"planted: {placed} of {total} placed")
 
 
+def right():
+    """Two right files, beside loading both and running them on the example."""
+    _, args, path = next(real_files())
+    feeds, copy = feeds_of(onnx.load(path), args), shutil.copy(path, "copy.onnx")
+
+    def plain():
+        return [onnxruntime.InferenceSession(each).run(None, feeds) for each in (path, copy)]
+
+    theirs, ours = medians(plain, lambda: opcheck.compare(path, args, copy))
+    print(f"right: plain {theirs:.2f} s, compare {ours:.1f} s, ratio {ours / theirs:.1f}")
+
+
 def polygraphy_blames(right, wrong, feeds):
     from polygraphy import constants
     from polygraphy.backend.onnx import BytesFromOnnx, ModifyOutputs, OnnxFromPath
@@ -273,7 +286,7 @@ def in_float32(model):
     return sum(types.get(node.output[0]) == onnx.TensorProto.FLOAT for node in computing)
 
 
-PARTS = {part.__name__: part for part in (bert, scaling, planted, peers, mend, overflow)}
+PARTS = {part.__name__: part for part in (bert, scaling, planted, right, peers, mend, overflow)}
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)

@@ -49,6 +49,12 @@ def resnet50(dynamic=False, batch=1):
     return _target(model, inputs, [{0: DYNAMIC}], dynamic, "ResNet50")
 
 
+def resnet50_backbone(dynamic=False):
+    model = transformers.AutoModel.from_pretrained("microsoft/resnet-50")
+    inputs = {"pixel_values": _noise(1 + dynamic, 3, 224, 224)}
+    return _target(model, inputs, [{0: DYNAMIC}], dynamic, "ResNet50Backbone")
+
+
 def bert(dynamic=False):
     model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased")
     return _text_model(model, "Bert", dynamic)

@@ -30,7 +30,7 @@ from opcheck.isolation.quiet import quiet
 from opcheck.models.dynamo import OnnxLowering
 from opcheck.runtimes.worker.client import Worker
 
-MODELS = ("resnet50", "bert", "gpt2", "whisper_tiny")
+MODELS = ("resnet50", "resnet50_backbone", "bert", "gpt2", "whisper_tiny")
 REPEATS = 3
 OPCHECK = [sys.executable, "-m", "opcheck"]
 
@@ -79,7 +79,7 @@ def flag():
             used[checked].append(cpu_seconds() - start)
 
         seconds(lambda: export(model, args, False))  # noqa: B023
-        plain, checked = medians(lambda: measured(False), lambda: measured(True), repeats=5)
+        plain, checked = medians(lambda: measured(False), lambda: measured(True))
         ratios.append(checked / plain)
         cpu = [statistics.median(used[checked]) for checked in (False, True)]
         print(
@@ -143,11 +143,10 @@ def fresh_process(name, checked):
 
 def fresh():
     for name in MODELS:
-        weights = sum(p.numel() * p.element_size() for p in build(name)[0].parameters()) / 1e9
         (short, plain), (long, checked) = fresh_process(name, False), fresh_process(name, True)
         print(
             f"fresh {name}: {short:.1f} s and {long:.1f} s, ratio {long / short:.2f}; plain"
-            f" {plain:.2f} GB, checked {checked:.2f}, allowed {plain + 2 * weights + 0.5:.2f}"
+            f" {plain:.2f} GB, checked {checked:.2f}, ratio {checked / plain:.1f}"
         )
 
 
