@@ -70,7 +70,7 @@ def launch(
     with listeners.checking(), progress_bar() as progress:
         try:
             try:
-                with start_apart(work, target, same_thread=exports) as child:
+                with start_apart(work, target, _slow_imports(target), same_thread=exports) as child:
                     return cast(Made, last_word(child.link, progress, may_stop))
             except NotPortable as error:
                 if not exports:
@@ -81,6 +81,14 @@ def launch(
             raise
         except Exception as error:
             return stopped_report(target, each_runtime, error)
+
+
+def _slow_imports(target: Target) -> Sequence[str]:
+    from opcheck.isolation import apart
+
+    if target.file is None:
+        return *apart.FOR_EXPORTS, "opcheck.api.child.checker"
+    return () if isinstance(target.model, Path) else apart.FOR_MODULES
 
 
 def check_beside(

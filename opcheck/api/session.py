@@ -94,7 +94,7 @@ class _Session:
             self._workers = _start_workers(target, each_runtime, self._stack)
             if self._forks and isinstance(target.model, torch.nn.Module):
                 seed = each_runtime[0].seed
-                apart.preload()
+                apart.preload(apart.FOR_EXPORTS)
                 keep = Snapshot(
                     lambda: _checker_module().module_to_keep(target, seed), spare_core=True
                 )

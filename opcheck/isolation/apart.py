@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from opcheck.isolation.helper import Helper
 from opcheck.isolation.link import Died, Link
 from opcheck.support.progress import STOPPABLE, OnProgress
 
-_SLOW_IMPORTS = (*SLOW_IMPORTS, "onnxscript.function_libs.torch_lib.ops", "onnxscript.optimizer")
+FOR_MODULES = SLOW_IMPORTS
+FOR_EXPORTS = (*FOR_MODULES, "onnxscript.function_libs.torch_lib.ops", "onnxscript.optimizer")
 
 exporting = threading.RLock()
 """Held while torch exports in this process. It patches much, and a child must not inherit that."""
@@ -29,18 +30,21 @@ def can_fork_with(*values: Any) -> bool:
     return can_fork() and all(each.device.type in ("cpu", "meta") for each in _tensors(values))
 
 
-def preload(*more: str) -> None:
-    for name in (*_SLOW_IMPORTS, *more):
+def preload(modules: Iterable[str]) -> None:
+    """Once here, in place of once in each fork."""
+    for name in modules:
         with contextlib.suppress(Exception):  # The child meets it again, and reports it.
             importlib.import_module(name)
 
 
-def start_apart(work: Callable[[Link], Any], *holding: Any, same_thread: bool = False) -> Any:
+def start_apart(
+    work: Callable[[Link], Any], holding: Any, needs: Iterable[str], same_thread: bool = False
+) -> Any:
     """A ``Fork``, else a ``Helper``. That raises ``NotPortable`` if the work cannot be copied."""
-    if not can_fork_with(*holding):
+    if not can_fork_with(holding):
         return Helper(work)
     with exporting:
-        preload("opcheck.api.child.checker")
+        preload(needs)
         return Fork(work, same_thread=same_thread)
 
 
