@@ -29,11 +29,11 @@ class Sizes:
         return _PYTHON_TYPES[type(value)](expression.xreplace(chosen))
 
     def defines(self, metadata: Any) -> bool:
-        """At some sizes, an expression that torch derived from the example divides by zero."""
+        """At some sizes, an expression that torch derived from the example has no value."""
         try:
             for part in symbolic_parts(metadata):
                 self.evaluate(part)
-        except ZeroDivisionError:
+        except (ZeroDivisionError, AssertionError):  # The second is for a negative remainder.
             return False
         return True
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from onnxruntime.quantization import QuantType
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -27,7 +28,8 @@ EXAMPLE, ONES = (X[:2],), X.split(1)
 
 
 def int8(model, example=X[:2], outputs=None):
-    return files.dynamic_int8(exported(model, example, outputs))
+    # Signed weights would saturate on a CPU without VNNI.
+    return files.dynamic_int8(exported(model, example, outputs), weight_type=QuantType.QUInt8)
 
 
 def test_the_figures_are_a_plain_loops_and_the_worst_inputs_replay():

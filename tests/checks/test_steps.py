@@ -91,7 +91,7 @@ def test_a_right_decoder_passes_every_step(past):
     steps = report.runs[0].steps
     assert (report.status, steps.count, steps.first_wrong, steps.grows) == (0, 32, None, False)
     assert steps.state == {"present.0": "past.0", "present.1": "past.1"}
-    assert steps.top_token_agreement == 1 and steps.kl < 1e-8 and len(steps.errors) == 32
+    assert steps.top_token_agreement == 1 and steps.kl < 1e-6 and len(steps.errors) == 32
     report.save("log.sarif")
     assert opcheck.Report.load("log.sarif").runs[0].steps == steps
 

@@ -4,10 +4,13 @@ import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import FloorDiv, Mod
 
 import opcheck
 from opcheck.checks.declared_shapes import contradiction
 from opcheck.inputs.shapes import resized_along
+from opcheck.inputs.symbols import Sizes
 from opcheck.locate.size_patterns import find_pattern
 from tests.support import check, fails, op, randn
 
@@ -249,3 +252,12 @@ def test_a_resized_mask_keeps_its_padding_at_one_end(size):
 
     assert right == sorted(right, reverse=True) and left == sorted(left)
     assert len(left) == size and set(left) == {0, 1} and right[0] == 1
+
+
+def test_a_size_at_which_a_recorded_shape_has_no_value_is_known_as_such():
+    shapes = ShapeEnv()
+    side = shapes.create_unbacked_symint().node.expr
+    for expression in (FloorDiv(7, side - 1), Mod(side - 10, 3)):
+        size = shapes.create_symintnode(expression, hint=None)
+
+        assert Sizes({side: 20}).defines([size]) and not Sizes({side: 1}).defines([size])
