@@ -140,6 +140,13 @@ def bench(session):
 
 
 @nox.session
+def agreement(session):
+    """An int8 classifier on real sentences, beside a plain loop and beside NNCF."""
+    install(session, "models", "nncf")
+    session.run("python", "-m", "benchmarks.agreement", *session.posargs)
+
+
+@nox.session
 def nightly(session):
     """The pretrained suite and the sweep against their baselines. `-- --update` renews those."""
     install(session, "models,sweep")

@@ -79,7 +79,12 @@ def bert():
 
 
 def peak_gb(*path):
-    arguments = [sys.executable, "-m", "benchmarks.compare_speed", "--once", *path]
+    return peak_of("-m", "benchmarks.compare_speed", "--once", *path)
+
+
+def peak_of(*words):
+    """The gigabytes of a Python process with its children."""
+    arguments = [sys.executable, *words]
     child, peak = psutil.Popen(arguments, cwd=Path(__file__).parent.parent), 0
     while child.poll() is None:
         try:
@@ -87,7 +92,7 @@ def peak_gb(*path):
             peak = max(peak, sum(process.memory_full_info().pss for process in family))
         except psutil.Error:
             pass
-        time.sleep(0.05)
+        time.sleep(0.2)
     if child.returncode:
         raise SystemExit("The measured process failed")
     return peak / 1e9

@@ -200,7 +200,8 @@ def test_boxes_are_matched_however_many_each_side_finds():
     model = Confident(packed=False)
     free = {name: [0] for name in "abc"}
     path = files.traced(model, (X[:1],), output_names=list(free), dynamic_axes=free)
-    report = compare(model, (X[:1],), files.dynamic_int8(path), inputs=ONES, min_agreement=0.9)
+    path = files.dynamic_int8(path, weight_type=QuantType.QUInt8)
+    report = compare(model, (X[:1],), path, inputs=ONES, min_agreement=0.9)
     found = report.runs[0].agreement
     assert report.ok and "boxes" in found.measure and "1 unmatched" in str(found.answers)
 

@@ -95,16 +95,16 @@ class Positions(nn.Module):
 
 
 @slow
-def test_a_far_branch_between_two_sizes_is_tried_or_named():
+def test_a_far_branch_between_two_sizes_is_tried():
     settings = {"input_names": ["x"], "dynamic_axes": {"x": {0: "t"}}, "dynamo": False}
     near, far = (opcheck.check(Positions(n).eval(), (randn(9),), **settings) for n in (1026, 9002))
 
     assert near.runs[0].whole_model.findings[0].trigger == "t=1025"
-    assert far.ok and any("at about t=9000" in text for text in far.runs[0].caveats)
+    assert far.runs[0].whole_model.findings[0].trigger == "t=9001"
 
 
 @slow
-def test_state_that_the_file_forgets_is_a_warning():
+def test_state_that_the_file_forgets_is_named():
     class Counting(nn.Module):
         def __init__(self):
             super().__init__()
@@ -248,8 +248,8 @@ def test_a_branch_on_the_number_of_detections_is_tried_on_its_other_side():
 def test_tracing_is_no_cure_for_such_a_branch():
     report = opcheck.fix(Function(at_most_ten).eval(), (randn(12, 4),), "fixed.onnx")
 
-    assert report.status == 1 and "dynamo=False" not in str(report)
-    assert not Path("fixed.onnx").exists()
+    assert "dynamo=False" not in str(report)
+    assert report.ok and "exportable.branches" in str(report)
 
 
 @slow
