@@ -32,6 +32,8 @@ from opcheck.results import rules
 from opcheck.runtimes.protocol import Array
 from opcheck.support.errors import InputError
 
+_COPIES_BETWEEN_PROCESSES = 4
+
 
 def _numbers(leaves: Sequence[Any]) -> list[Tensor]:
     return [torch.as_tensor(leaf) for leaf in leaves if isinstance(leaf, Tensor | int | float)]
@@ -202,9 +204,10 @@ class ModuleReference(Reference):
 
     def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
         by_key = {entry.key: error for entry, error in (errors or {}).items()}
-        recording: Recording = self.call(
-            _record, inputs, self._options.memory_limit_gb * 1e9, by_key
-        )
+        # Only the example may take the whole limit: a far size must not exhaust the machine.
+        copies = 1 if inputs is self.example else _COPIES_BETWEEN_PROCESSES
+        most_bytes = self._options.memory_limit_gb * 1e9 / copies
+        recording: Recording = self.call(_record, inputs, most_bytes, by_key)
         return recording.as_trace(_weights(self.model))
 
     def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed:
