@@ -154,7 +154,11 @@ class Followed:
         course = self.course
         masks = [step.inputs[n] for n in course.loop.masks]
         trigger = f"step {at} {course.trigger}".strip()
-        case = Case(PROBE, steps, self._origin, trigger, masks=masks)
+        # Attention idles on a text's first token, whose values are so small that noise drowns them.
+        loop = course.loop
+        is_lone = bool(loop.past) and loop.seen(step.inputs) + loop.length(step.inputs) == 1
+        only_finite = is_lone and self._origin == "made up"
+        case = Case(PROBE, steps, self._origin, trigger, masks=masks, only_finite=only_finite)
         self.comparison.reference.remember(case, step.outputs)
         return case
 
