@@ -19,6 +19,7 @@ from opcheck.models.decisions import Decide, Decisions, Place
 from opcheck.models.module_runs import Conditions, ModuleRunner
 
 Change = Callable[[Tensor], Tensor]
+Clock = Callable[[], float]
 
 _LARGEST_SETTING = 4
 _ALWAYS_TRIED = 8
@@ -38,13 +39,22 @@ def ways_of_module(runner: ModuleRunner, conditions: Conditions, *how: Any) -> W
     return find_ways(decisions.of_module(runner, conditions), runner.example, *how)
 
 
-def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -> Ways:
-    """With ``only_settings``, inputs of more than a few elements stay as they are."""
+def find_ways(
+    decide: Decide,
+    example: Inputs,
+    seed: int,
+    only_settings: bool,
+    clock: Clock = time.process_time,
+) -> Ways:
+    """With ``only_settings``, inputs of more than a few elements stay as they are.
+
+    Where another process decides, this one's CPU time is no ``clock`` for it.
+    """
     first = decide(example)
     if first is None or not first.made:
         return Ways()
     torch.default_generator.manual_seed(seed % 2**63)
-    search = _BranchSearch(decide, first, only_settings)
+    search = _BranchSearch(decide, first, only_settings, clock)
     # What is found is varied in turn, since one branch may lie inside another.
     for start in itertools.chain([example], search.found):
         for inputs in itertools.chain(search.varied(start), search.pushed(start)):
@@ -55,11 +65,11 @@ def find_ways(decide: Decide, example: Inputs, seed: int, only_settings: bool) -
 
 
 class _BranchSearch:
-    def __init__(self, decide: Decide, first: Decisions, only_settings: bool) -> None:
-        self._decide, self._only_settings = decide, only_settings
+    def __init__(self, decide: Decide, first: Decisions, only_settings: bool, clock: Clock) -> None:
+        self._decide, self._only_settings, self._clock = decide, only_settings, clock
         self._seen: dict[tuple[Place, int], set[bool | float]] = defaultdict(set)
         self._integers: set[int] = set()
-        self._runs, self._deadline = 0, time.process_time() + limits.BRANCH_SECONDS
+        self._runs, self._deadline = 0, clock() + limits.BRANCH_SECONDS
         self.found: list[Inputs] = []
         self._is_new(first)
 
@@ -70,7 +80,7 @@ class _BranchSearch:
         return Ways(self.found, [at for (at, _), seen in sides.items() if _is_one_sided(seen)])
 
     def is_over(self) -> bool:
-        is_late = self._runs > _ALWAYS_TRIED and time.process_time() > self._deadline
+        is_late = self._runs > _ALWAYS_TRIED and self._clock() > self._deadline
         is_open = any(map(_wants_more, self._seen.values()))
         return (
             is_late

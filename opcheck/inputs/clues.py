@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -177,9 +178,8 @@ class FileClues(Clues):
                 yield Case("materialized", [inputs], trigger=trigger)
         yield from self._other_ways(self._of_module())
         if decide := decisions.of_file(self._runner, self._pairing):
-            yield from self._other_ways(
-                branches.find_ways(decide, reference.example, self._seed, self.is_lossy)
-            )
+            how = self._seed, self.is_lossy, time.monotonic
+            yield from self._other_ways(branches.find_ways(decide, reference.example, *how))
 
     def sizes(self, tried: Sequence[Sizes]) -> Iterator[list[Sizes]]:
         """Those that read stale positions, or that Python compares otherwise than the example's."""

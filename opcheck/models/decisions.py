@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opcheck.fx import source, tensors
+from opcheck.judge import limits
 from opcheck.judge.case import Inputs
 from opcheck.models import escapes
 from opcheck.models.module_runs import Conditions, ModuleRunner, Rejected
@@ -87,13 +89,18 @@ def of_file(runner: PieceRunner, pairing: Pairing) -> Decide | None:
     edit = Edit(file)
     edit.outputs += [name for name in watched if name not in file.output_names]
     names = [*file.output_names, *edit.outputs]
-    path = runner.save(edit.edited())
+    path, hurried = runner.save(edit.edited()), None
 
     def decide(inputs: Inputs) -> Decisions | None:
+        nonlocal hurried
+        start = time.monotonic()
         try:
-            arrays = runner.run_path(path, pairing.feeds(inputs), "none")
+            arrays = (hurried or runner).run_path(path, pairing.feeds(inputs), "none")
         except RuntimeFailure:
             return None
+        # A made-up setting, such as a length of speech, may keep the file busy for minutes.
+        seconds = limits.BRANCH_SECONDS + 2 * (time.monotonic() - start)
+        hurried = hurried or PieceRunner(file, runner.worker, seconds)
         pairs = ((node, arrays[names.index(name)]) for name, node in watched.items())
         return Decisions(
             [((n.name, 0), bool(a.all()) if n.op_type == "If" else a.size) for n, a in pairs]

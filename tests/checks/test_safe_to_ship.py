@@ -1,6 +1,7 @@
 """Files that are right on the example, and wrong on what deployment brings."""
 
 import random
+import time
 
 import onnx
 import pytest
@@ -276,3 +277,20 @@ def test_an_input_with_a_default_in_the_file_is_fed():
     assert compare(Function(torch.mul), args, right).ok
     assert [each.op for each in fails(compare(Function(torch.mul), args, wrong))]
     assert opcheck.compare(Function(torch.mul), args, wrong).status == 1
+
+
+@slow
+def test_the_search_for_branches_gives_up_a_setting_that_keeps_a_file_busy():
+    text = """<ir_version: 8, opset_import: ["": 18]> g (float[1] rate) => (float[1] y) {
+        go = Constant<value = bool {1}>()  most = Constant<value = float[1] {100}>()
+        slow = GreaterOrEqual(rate, most)
+        y = If(slow) <
+            then_branch = a () => (float[1] u) { u = Loop("", go, rate) <body = b (
+                int64 i, bool c, float[1] v) => (bool d, float[1] w) {
+                d = Identity(c)  w = Neg(v) }> },
+            else_branch = e () => (float[1] t) { t = Neg(rate) }> }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    start = time.monotonic()
+
+    assert compare("model.onnx", (torch.tensor([0.5]),), "model.onnx").ok
+    assert time.monotonic() - start < 120
