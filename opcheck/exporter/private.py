@@ -37,6 +37,8 @@ __all__ = [
 ]
 
 # Seconds of imports, which each child would otherwise pay again.
+MODULE_CONVERSION = torch.nn.Module._apply
+"""What ``to``, ``half`` and their like call."""
 SLOW_IMPORTS = ("torch._dynamo", "torch.export._trace")
 
 

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from opcheck.exporter.private import MODULE_CONVERSION
 from opcheck.fx import source
 from opcheck.isolation.forking import isolated
 from opcheck.locate.failure import Failure
@@ -70,13 +71,14 @@ def unconverted_modules(failure: Failure, trial: Trial) -> Iterator[Build]:
         return
     tracebacks = (each.__traceback__ for each in causes(export.blocked.error))
     frames = (frame for each in tracebacks for frame, _ in traceback.walk_tb(each))
-    if any(frame.f_code is torch.nn.Module._apply.__code__ for frame in frames):
+    if any(frame.f_code is MODULE_CONVERSION.__code__ for frame in frames):
         done = "captured without converting a module's dtype or device in forward"
         yield trial.build.changed(done, plan=plan.captured_with(_converting_no_module))
 
 
 def _converting_no_module() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(torch.nn.Module, "_apply", lambda module, *_, **__: module)
+    name = MODULE_CONVERSION.__name__
+    return mock.patch.object(torch.nn.Module, name, lambda module, *_, **__: module)
 
 
 @contextlib.contextmanager
