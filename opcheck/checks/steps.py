@@ -151,11 +151,10 @@ class Followed:
         return is_known and (forced.outcome == MATCH or forced.level == "warning")
 
     def _case(self, at: int, step: Step, steps: list[Inputs]) -> Case:
-        course = self.course
-        masks = [step.inputs[n] for n in course.loop.masks]
+        course, loop = self.course, self.course.loop
+        masks = [step.inputs[n] for n in loop.masks]
         trigger = f"step {at} {course.trigger}".strip()
         # Attention idles on a text's first token, whose values are so small that noise drowns them.
-        loop = course.loop
         is_lone = bool(loop.past) and loop.seen(step.inputs) + loop.length(step.inputs) == 1
         only_finite = is_lone and self._origin == "made up"
         case = Case(PROBE, steps, self._origin, trigger, masks=masks, only_finite=only_finite)

@@ -36,9 +36,9 @@ __all__ = [
     "unfrozen_flags",
 ]
 
-# Seconds of imports, which each child would otherwise pay again.
 MODULE_CONVERSION = torch.nn.Module._apply
 """What ``to``, ``half`` and their like call."""
+# Seconds of imports, which each child would otherwise pay again.
 SLOW_IMPORTS = ("torch._dynamo", "torch.export._trace")
 
 

@@ -66,10 +66,8 @@ class Stretch:
         node = self.walk.file.producers[self.value]
         if node.op_type != "TopK" or self.match.actual.shape != self.match.entry.value.shape:
             return False
-        sides, axis = (
-            [self.match.actual, self.match.entry.value],
-            node.raw.attributes.get_int("axis", -1),
-        )
+        sides = [self.match.actual, self.match.entry.value]
+        axis = node.raw.attributes.get_int("axis", -1)
         if self.value != node.outputs[0]:
             scores = self.walk.values.get(node.input(0))
             if scores is None or not self.walk.is_aligned([node.input(0)]):
