@@ -28,7 +28,12 @@ import opcheck
 from benchmarks import pretrained
 from benchmarks.file_faults import anonymised, plant
 from benchmarks.speed import build, medians, seconds, stack
+from opcheck.checks.file.pipeline import Examination
+from opcheck.checks.file.request import FileCheck
+from opcheck.checks.file.sides import Sides
+from opcheck.checks.record import RunRecord
 from opcheck.isolation.quiet import quiet
+from opcheck.support.progress import no_progress
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["The quick brown fox jumps over the lazy dog by the river.", "Files are checked here."]
@@ -164,15 +169,31 @@ def planted():
 
 
 def right():
-    """Two right files, beside loading both and running them on the example."""
+    """Two right files, beside loading both and running them on the inputs that compare tries."""
     _, args, path = next(real_files())
-    feeds, copy = feeds_of(onnx.load(path), args), shutil.copy(path, "copy.onnx")
+    copy = shutil.copy(path, "copy.onnx")
+    tried = inputs_tried(path, args, copy)
 
-    def plain():
-        return [onnxruntime.InferenceSession(each).run(None, feeds) for each in (path, copy)]
+    def plain(input_sets):
+        for session in map(onnxruntime.InferenceSession, (path, copy)):
+            for feeds in input_sets:
+                session.run(None, feeds)
 
-    theirs, ours = medians(plain, lambda: opcheck.compare(path, args, copy))
-    print(f"right: plain {theirs:.2f} s, compare {ours:.1f} s, ratio {ours / theirs:.1f}")
+    once, theirs, ours = medians(
+        lambda: plain(tried[:1]), lambda: plain(tried), lambda: opcheck.compare(path, args, copy)
+    )
+    print(
+        f"right: compare {ours:.1f} s; plain on its {len(tried)} inputs {theirs:.1f} s, ratio"
+        f" {ours / theirs:.1f}; on the example alone {once:.2f} s, ratio {ours / once:.1f}"
+    )
+
+
+def inputs_tried(reference, args, path):
+    request = FileCheck(Path(reference), args, None, Path(path), "file", None)
+    with Sides(request, options := opcheck.Options()) as sides:
+        examination = Examination(sides, sides.file, RunRecord("file", options), no_progress)
+        examination.run()
+        return [examination.comparison.pairing.feeds(e.case.inputs) for e in examination.judged]
 
 
 def polygraphy_blames(right, wrong, feeds):

@@ -14,7 +14,7 @@ from opcheck.config.options import Options
 from opcheck.exporter.step_hook import Graphs, graphs_of_export
 from opcheck.fx import tensors
 from opcheck.isolation import apart, helper
-from opcheck.isolation.forking import Fork, thread_count
+from opcheck.isolation.forking import Fork, pages_kept_shared, thread_count
 from opcheck.isolation.link import Link
 from opcheck.isolation.snapshot import Snapshot
 from opcheck.report import Report, joined, with_caveat
@@ -54,7 +54,8 @@ def export_and_check(
         with apart.exporting:
             session.prepare(can_copy=outcome is None)
             if export:
-                with debug.timed("exporting"), graphs_of_export(session.begin) as session.graphs:
+                watched = graphs_of_export(session.begin)
+                with debug.timed("exporting"), pages_kept_shared(), watched as session.graphs:
                     outcome = outcome_of(export)
             elif outcome is not None:
                 session.graphs = Graphs(target.model, target.model)

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -108,6 +108,22 @@ def isolated(
     with Fork(work) as child:
         result: T = child.link.result(seconds=seconds)
         return result
+
+
+@contextlib.contextmanager
+def pages_kept_shared() -> Iterator[None]:
+    """A full collection writes to every object, and so copies each page that a child shares.
+
+    Inside, it passes over those that exist now. Objects that the user has frozen stay so.
+    """
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def limit_memory(gigabytes: float | None) -> None:

@@ -54,6 +54,11 @@ OUTPUT_SHARE = {8: 1e-6, 4: 1e-3}
 """Share of the scale: what rounding gathers in a deep model, so that no measuring is needed."""
 NARROW_OUTPUT_EPS = 1
 """Eps of the scale: a narrower float gets its last digit, and the rest only by measurement."""
+NUDGED_OPS = 3
+"""Ops that are pushed in one cheap run, after which all others round otherwise by themselves. It
+is tried first on errors within the share of the whole output's rms."""
+RECTIFIED_SHARE = 0.25
+"""Share of the elements at 0: then that run is made ahead, since it will be needed."""
 TIMES_TYPICAL_MOVEMENT = 4
 """Standard deviations of an element's movement: sqrt(2 ln n) among n elements, if that is more."""
 TIMES_LARGEST_MOVEMENT = 2

@@ -16,6 +16,7 @@ from opcheck.judge.compare import (
     comparable,
     distance,
     largest,
+    magnitudes,
     outside_tolerance,
     widen,
     wrong_values,
@@ -58,11 +59,16 @@ class OutputJudge:
         self,
         expected: Sequence[Any],
         noise: Noise = tuple,
+        cheap_noise: Noise | None = None,
         *,
         tolerance: Tolerance | None = None,
         skipped: Collection[int] = (),
     ) -> None:
-        """Of the ``skipped`` outputs, only shape and dtype are compared."""
+        """Of the ``skipped`` outputs, only shape and dtype are compared.
+
+        ``cheap_noise`` is tried first on errors that are faint beside their whole output.
+        """
+        self._cheaply = cheap_noise and OutputJudge(expected, cheap_noise)
         self.expected = expected
         self._tolerance = tolerance
         self._skipped = skipped
@@ -100,7 +106,11 @@ class OutputJudge:
             return MATCH
         if self._is_tolerated(index, actual, expected):
             return MATCH
-        return self._against_noise(index, actual, expected, error / unit, unit)
+        sides = index, actual, expected, error / unit, unit
+        cheaply = self._cheaply
+        if cheaply and _is_faint(error, expected) and cheaply._against_noise(*sides) == MATCH:
+            return MATCH
+        return self._against_noise(*sides)
 
     def _is_tolerated(self, index: int, actual: Tensor, expected: Tensor) -> bool:
         if self._tolerance and outside_tolerance(index, actual, expected, self._tolerance) == MATCH:
@@ -205,6 +215,11 @@ class OutputJudge:
                 self._runs.append(outputs)
             if len(self._runs[position]) == len(self.expected):
                 yield self._runs[position]
+
+
+def _is_faint(error: Tensor, expected: Tensor) -> bool:
+    rms = magnitudes(expected, expected.dtype)[1]
+    return largest(error) < relative_allowance(expected.dtype) * rms
 
 
 def _scaled_to(typical: Tensor, norm: float) -> Tensor:

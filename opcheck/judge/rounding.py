@@ -32,6 +32,21 @@ def other_roundings(run: Callable[[], T], computed_in: torch.dtype | None = None
         yield outputs
 
 
+def first_ops_disturbed() -> contextlib.AbstractContextManager[Any]:
+    """A part of the first push, for about the cost of a plain run."""
+    disturbance, left = Disturbance(1), limits.NUDGED_OPS
+
+    def evaluate(call: Call) -> Any:
+        nonlocal left
+        if left <= 0:
+            return plainly(call)
+        output = disturbance.evaluate(call)
+        left -= op_traits.rounds(call.family) and any(map(_is_fractional, tensors.leaves(output)))
+        return output
+
+    return Intercepted(evaluate)
+
+
 class Disturbance:
     """One other way to round every op. Enter ``eagerly()`` round a module or a graph.
 
@@ -46,7 +61,7 @@ class Disturbance:
         self._computed_in = computed_in
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        return Intercepted(self._evaluate if self._direction or self._computed_in else Unrounded())
+        return Intercepted(self.evaluate if self._direction or self._computed_in else Unrounded())
 
     def nudged(self, value: Any, epsilons: float = 1) -> Any:
         """A float tensor, with each element moved by up to this many of its last digits."""
@@ -54,7 +69,7 @@ class Disturbance:
             return value
         return self._pushed(value, epsilons * self._eps(value) * widen(value).abs())
 
-    def _evaluate(self, call: Call) -> Any:
+    def evaluate(self, call: Call) -> Any:
         if op_traits.is_uninitialised(call):
             return plainly(call).fill_(limits.STALE_MEMORY * (self._direction > 0))
         if not (written := written_by(call)):

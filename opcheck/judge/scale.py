@@ -32,6 +32,13 @@ def noticeable_scale(expected: Tensor) -> Tensor:
     return sizes + (_least_rms(typical).clamp_(min=least) if least else 0)
 
 
+def has_faint_channels(output: Tensor) -> bool:
+    """A guess, for a feature map behind a ReLU: no share of its scale will cover the rounding."""
+    if output.dtype != torch.float32 or output.ndim < 3 or output.layout != torch.strided:
+        return False
+    return bool((_sample(output) == 0).float().mean() > limits.RECTIFIED_SHARE)
+
+
 def without_outliers(expected: Tensor) -> float:
     """The most that the rms may count for, so that a few huge elements do not set the scale."""
     sample = _nonzero_sample(magnitudes(_sample(expected), expected.dtype)[0])

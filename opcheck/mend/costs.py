@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opcheck.onnx_graph import storage
 
-_ENOUGH_SECONDS = 0.3
+_ENOUGH_SECONDS = 0.15
 
 
 def seconds_of(run: Callable[[], bool], most_runs: int = 15) -> float | None:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +31,7 @@ class _Measured:
 
     case: Case
     perturbed: Noise
+    nudged: Noise
     draws: Callable[[], Sequence[Outputs]]
 
 
@@ -76,6 +77,7 @@ class Comparison:
             tuple if in_haste else measured.perturbed,
             measured.draws,
             functools.partial(model.run, case.inputs),
+            tuple if in_haste else measured.nudged,
         )
         left, parts = list(range(len(expected))), []
         for criterion in self.criteria:
@@ -110,22 +112,23 @@ class Comparison:
     def _measured_on(self, case: Case) -> _Measured:
         if self._measured is None or self._measured.case is not case:
             reference, select = self.reference, self._select
-            runs = (_read(case, select(each)) for each in self._perturbed(case))
-            # Each run is made when it is first needed, and a copy starts from the first again.
-            [kept] = itertools.tee(runs, 1)
             draws = functools.cache(
                 lambda: [select(reference.draw(case.inputs, n)) for n in range(limits.DRAWS)]
             )
-            self._measured = _Measured(case, lambda: copy.copy(kept), draws)
+            if len(case.steps) > 1:
+                runs = reference.perturbed_steps(case.steps, self.computed_in)
+            else:
+                runs = reference.perturbed(case.inputs, self.computed_in)
+            nudged = self._kept(case, reference.nudged(case))
+            self._measured = _Measured(case, self._kept(case, runs), nudged, draws)
         return self._measured
 
-    def _perturbed(self, case: Case) -> Iterator[Outputs]:
+    def _kept(self, case: Case, runs: Iterable[Outputs]) -> Noise:
+        """Each run is made when it is first needed, and each call starts from the first again."""
         count = len(self.reference.expected(case))
-        if len(case.steps) > 1:
-            runs = self.reference.perturbed_steps(case.steps, self.computed_in)
-        else:
-            runs = self.reference.perturbed(case.inputs, self.computed_in)
-        yield from (outputs for outputs in runs if len(outputs) == count)
+        read = (_read(case, self._select(each)) for each in runs if len(each) == count)
+        [kept] = itertools.tee(read, 1)
+        return lambda: copy.copy(kept)
 
 
 def _read(case: Case, outputs: Outputs) -> Outputs:

@@ -18,7 +18,7 @@ from opcheck.fx.program import Program
 from opcheck.isolation.link import Died
 from opcheck.isolation.snapshot import Copies, Unchanged, Unchanging
 from opcheck.judge import limits
-from opcheck.judge.case import Inputs, Origin, Outputs
+from opcheck.judge.case import Case, Inputs, Origin, Outputs
 from opcheck.judge.outcome import Differs
 from opcheck.models.as_modules import Decomposed, Interpreted
 from opcheck.models.habits import Habits, habits_of
@@ -129,6 +129,7 @@ class ModuleReference(Reference):
         if not self._shares_noise:
             self._shares_noise = True
             self._answers.clear()
+            self._example_trace = None
             vars(self).pop("first_calls", None)
 
     @cached_property
@@ -152,6 +153,13 @@ class ModuleReference(Reference):
 
     def draw(self, inputs: Inputs, seed: int) -> Outputs:
         return self.select(self.call(ModuleRunner.seeded, inputs, seed))
+
+    def nudged(self, case: Case) -> Iterator[Outputs]:
+        if self.knows(case) and (ahead := self.answer(case).nudged):
+            yield ahead
+        elif len(case.steps) == 1:
+            with contextlib.suppress(Rejected):
+                yield self.select(self.call(ModuleRunner.nudged, case.inputs))
 
     def perturbed(
         self, inputs: Inputs, computed_in: torch.dtype | None = None
@@ -202,12 +210,12 @@ class ModuleReference(Reference):
             )
         return leaves
 
-    def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
-        by_key = {entry.key: error for entry, error in (errors or {}).items()}
+    def _record(self, inputs: Inputs, errors: Mapping[Entry, Array]) -> Trace:
+        by_key = {entry.key: error for entry, error in errors.items()}
         # Only the example may take the whole limit: a far size must not exhaust the machine.
         copies = 1 if inputs is self.example else _COPIES_BETWEEN_PROCESSES
         most_bytes = self._options.memory_limit_gb * 1e9 / copies
-        recording: Recording = self.call(_record, inputs, most_bytes, by_key)
+        recording: Recording = self.call(_recording, inputs, most_bytes, by_key)
         return recording.as_trace(_weights(self.model))
 
     def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed:
@@ -228,16 +236,13 @@ class ModuleReference(Reference):
         try:
             calls = self.first_calls
             if len(sets) == 1 and sets[0] is self.example:
-                return [Answer(self.select(calls.outputs), calls.seconds)]
+                return [self._selected(Answer(calls.outputs, calls.seconds, calls.nudged))]
             # Only a module that keeps no state can do all of them on one copy.
             if len(sets) == 1 or (calls.again is None and not calls.changed):
                 how = (
                     (ModuleRunner.run_recipe, *recipe) if recipe else (ModuleRunner.run_each, sets)
                 )
-                return [
-                    Answer(out if isinstance(out, Differs) else self.select(out), seconds)
-                    for out, seconds in self.call(*how, origin=origin)
-                ]
+                return list(map(self._selected, self.call(*how, origin=origin)))
         except Rejected as error:
             return [Answer(error.difference)] * len(sets)
         except (Died, MemoryError) as error:
@@ -247,6 +252,12 @@ class ModuleReference(Reference):
                 cause = str(error) or "it ran out of memory"
                 return [Answer(Differs(rules.CRASH, "gives no answer in PyTorch", cause))]
         return [self._answer_each([inputs], origin, None)[0] for inputs in sets]
+
+    def _selected(self, answer: Answer) -> Answer:
+        outputs, seconds, nudged = answer
+        if isinstance(outputs, Differs):
+            return answer
+        return Answer(self.select(outputs), seconds, nudged and self.select(nudged))
 
 
 def _heeds_the_mode(module: torch.nn.Module) -> bool:
@@ -286,7 +297,7 @@ def _disturbed_steps(
     return outputs
 
 
-def _record(
+def _recording(
     runner: ModuleRunner,
     conditions: Conditions,
     inputs: Sequence[Any],

@@ -22,7 +22,8 @@ from opcheck.fx.same_noise import SameNoise
 from opcheck.judge import limits
 from opcheck.judge.case import Inputs
 from opcheck.judge.outcome import Differs
-from opcheck.judge.rounding import Disturbance
+from opcheck.judge.rounding import Disturbance, first_ops_disturbed
+from opcheck.judge.scale import has_faint_channels
 from opcheck.models.reference import Answer
 from opcheck.results import rules
 from opcheck.results.base import Location
@@ -62,6 +63,7 @@ class FirstCalls:
     again: list[Any] | None = None
     """A later call's outputs, if they are not the first's. Empty if that call raises."""
     seconds: float = 0.0
+    nudged: list[Any] | None = None
     changed: StateMarks = field(default_factory=dict)
     symbolic: dict[str, Location | None] = field(default_factory=dict)
     """The autograd Functions with a ``symbolic`` method that it applied."""
@@ -70,8 +72,9 @@ class FirstCalls:
 class ModuleRunner:
     """Takes the leaves of the arguments, and gives the leaves of what the module returns."""
 
-    def __init__(self, model: torch.nn.Module, arguments: Arguments) -> None:
-        self.model = model
+    def __init__(self, model: torch.nn.Module, arguments: Arguments, is_ahead: bool = False):
+        """``is_ahead`` of the checks, it has time for runs that they may ask for later."""
+        self.model, self._is_ahead = model, is_ahead
         self.example, self.structure = pytree.tree_flatten(arguments)
 
     def arguments(self, inputs: Inputs) -> Arguments:
@@ -117,7 +120,11 @@ class ModuleRunner:
         return answers
 
     def run_recipe(self, conditions: Conditions, make: Any, *arguments: Any) -> list[Answer]:
-        return self.run_each(conditions, [case.inputs for case in make(self.example, *arguments)])
+        sets = [case.inputs for case in make(self.example, *arguments)]
+        return [
+            answer._replace(nudged=self._nudged_ahead(conditions, inputs, answer.outputs))
+            for inputs, answer in zip(sets, self.run_each(conditions, sets), strict=True)
+        ]
 
     def first_calls(self, conditions: Conditions) -> FirstCalls:
         self._prepare(conditions)
@@ -134,12 +141,14 @@ class ModuleRunner:
             if number and not (changed and time.process_time() - start < limits.REPEATING_SECONDS):
                 break
             torch.set_rng_state(torch_random)
-            before, [(again, seconds)] = after, self.run_each(conditions, [self.example])
+            before, [(again, seconds, _)] = after, self.run_each(conditions, [self.example])
             calls.seconds = seconds
             again = [] if isinstance(again, Differs) else again
             if len(again) != len(calls.outputs) or not all(map(_same, again, calls.outputs)):
                 calls.again = again
                 break
+        if calls.again is None and not calls.changed:
+            calls.nudged = self._nudged_ahead(conditions, self.example, outputs)
         return calls
 
     def in_eval_mode(self, conditions: Conditions) -> Any:
@@ -169,6 +178,16 @@ class ModuleRunner:
     def disturbed(self, conditions: Conditions, inputs: Inputs, *how: Any) -> Any:
         with Disturbance(*how).eagerly():
             return self.run(conditions, inputs)
+
+    def nudged(self, conditions: Conditions, inputs: Inputs) -> Any:
+        with first_ops_disturbed():
+            return self.run(conditions, inputs)
+
+    def _nudged_ahead(self, conditions: Conditions, inputs: Inputs, outputs: Any) -> Any:
+        if self._is_ahead and any(map(has_faint_channels, tensors.tensors_in(outputs))):
+            with contextlib.suppress(Rejected):
+                return self.nudged(conditions, inputs)
+        return None
 
     def _prepare(self, conditions: Conditions) -> None:
         for tensor in itertools.chain(self.model.parameters(), self.model.buffers()):

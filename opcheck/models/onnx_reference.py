@@ -112,13 +112,13 @@ class OnnxReference(Reference):
         except (TypeError, ValueError) as error:
             raise InputError(f"it holds something other than arrays of numbers: {error}") from None
 
-    def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
+    def _record(self, inputs: Inputs, errors: Mapping[Entry, Array]) -> Trace:
         trace, values = Trace(), self._feeds(inputs)
         entries: dict[str, Entry] = {}
         for position, name in enumerate(self.input_names):
             entries[name] = trace.add(Entry(values[name], key=name, reach=1 << position))
             trace.inputs[position] = entries[name]
-        offsets = {str(entry.key): error for entry, error in (errors or {}).items()}
+        offsets = {str(entry.key): error for entry, error in errors.items()}
         recorder = FileRecorder(trace, self._weights_by_name, self._most_bytes)
         recorder.record(Stepper(self._runner, offsets), values, entries)
         for name, output in zip(self.output_names, self._run(inputs), strict=True):

@@ -28,6 +28,8 @@ class Answer(NamedTuple):
 
     outputs: Outputs | Differs
     seconds: float = 0.0
+    nudged: Outputs | None = None
+    """What ``Reference.nudged`` gives, if there was time to work that out ahead."""
 
 
 class Reference(ABC):
@@ -42,6 +44,7 @@ class Reference(ABC):
     def __init__(self) -> None:
         self.caveats: list[str] = []
         self._answers: WeakKeyDictionary[Case, Answer] = WeakKeyDictionary()
+        self._example_trace: Trace | None = None
 
     def run(self, inputs: Inputs) -> Outputs | Differs:
         return self._answer_each([inputs], "real", None)[0].outputs
@@ -130,6 +133,10 @@ class Reference(ABC):
     def draw(self, inputs: Inputs, seed: int) -> Outputs:
         """A run with other random numbers."""
 
+    def nudged(self, case: Case) -> Iterable[Outputs]:
+        """At most one run that rounds in another way, and costs no more than a plain one."""
+        return ()
+
     @abstractmethod
     def perturbed(
         self, inputs: Inputs, computed_in: torch.dtype | None = None
@@ -140,9 +147,15 @@ class Reference(ABC):
     def leaves_of(self, input_set: Any) -> list[Any]:
         """One of the user's input sets. Raises ``InputError`` if it does not fit."""
 
-    @abstractmethod
     def trace(self, inputs: Inputs, errors: Mapping[Entry, Array] | None = None) -> Trace:
         """Every value that it computes, with errors added to those of an earlier trace."""
+        if errors or inputs is not self.example:
+            return self._record(inputs, errors or {})
+        self._example_trace = self._example_trace or self._record(inputs, {})
+        return self._example_trace
+
+    @abstractmethod
+    def _record(self, inputs: Inputs, errors: Mapping[Entry, Array]) -> Trace: ...
 
     @abstractmethod
     def disturbed(self, inputs: Inputs, entries: Collection[Entry]) -> Disturbed: ...

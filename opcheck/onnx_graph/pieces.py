@@ -42,6 +42,10 @@ class PieceRunner:
     def on(self, file: OnnxFile) -> "PieceRunner":
         return PieceRunner(file, self.worker, self._timeout, self._runtime)
 
+    def load_ahead(self) -> None:
+        if not self.file.is_random:
+            self.worker.load_ahead(str(self.file.path), self._timeout, "default")
+
     def run_path(
         self, path: Path, feeds: Mapping[str, Array] | None, optimization: Optimization
     ) -> list[Array]:

@@ -1,6 +1,7 @@
 """The flag changes nothing else: not the process, its other threads, or the module."""
 
 import collections
+import gc
 import logging
 import os
 import random
@@ -204,3 +205,15 @@ def test_a_child_never_collects_the_users_garbage():
     """It would remove their temporary files, or wait for the threads of their runtime session."""
     ran = python("-c", GARBAGE_AT_THE_FORK)
     assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize("has_frozen", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(has_frozen):
+    if has_frozen:
+        gc.freeze()
+    try:
+        opcheck.export(Mlp().eval(), (randn(2, 8),), op_level_debug=True)
+
+        assert (gc.get_freeze_count() > 10_000) == has_frozen and gc.isenabled()
+    finally:
+        gc.unfreeze()

@@ -15,9 +15,12 @@ import nbformat
 import psutil
 import pytest
 import torch
+from onnxruntime.datasets import get_example
 from onnxscript import opset20 as op
 
 import opcheck
+from opcheck.runtimes.protocol import RuntimeFailure
+from opcheck.runtimes.worker.client import Worker
 from tests.support import PROJECT, WRONG_GELU, Mlp, aten, check, command, fails, randn
 
 
@@ -205,3 +208,13 @@ def test_a_model_on_a_gpu():
     report = check(Mlp().cuda(), randn(2, 8).cuda(), table=WRONG_GELU)
 
     assert [result.node for result in fails(report)] == ["gelu", "gelu_1"]
+
+
+def test_an_error_of_loading_ahead_goes_to_the_run_of_that_file_alone(tmp_path):
+    (bad := tmp_path / "bad.onnx").write_text("no model")
+    with Worker("onnxruntime", {}) as worker:
+        worker.load_ahead(str(bad), 60, "none")
+
+        assert worker.run(get_example("mul_1.onnx"), None, timeout=60) == []
+        with pytest.raises(RuntimeFailure, match="Protobuf"):
+            worker.run(str(bad), None, timeout=60)

@@ -52,7 +52,7 @@ def module_to_keep(target: Target, seed: int) -> tuple[ModuleRunner, list[Reques
     arguments = subject_of(target).arguments
     assert arguments is not None
     has_data = tensors.has_data([arguments, target.model.state_dict()])
-    return ModuleRunner(target.model, arguments), first_requests(seed) * has_data
+    return ModuleRunner(target.model, arguments, can_fork()), first_requests(seed) * has_data
 
 
 @dataclass

@@ -76,6 +76,7 @@ class Examination:
         path, self._obstacles = formats.readable_copy(file.path, own, sides.worker)
         file = OnnxFile(path) if self._obstacles else file
         self._file, self._record, self._progress = file, record, progress
+        (runner := sides.runner(file)).load_ahead()
         reference, options = sides.reference, sides.options
         request = sides.request
         self._decoder = request.part if request.part and request.part.decodes else None
@@ -87,7 +88,7 @@ class Examination:
             example = replace(example, masks=[v for role, v in roles if role == "attention_mask"])
         record.runtime = sides.worker.describe()
         self.comparison = comparison = FileComparison(
-            reference, sides.runner(file), example, options, sides.request.traced, sides.trace
+            reference, runner, example, options, request.traced
         )
         clues = FileClues(reference, comparison.model(), bool(comparison.kind), options.seed)
         self.cases = Cases(clues, options, example)

@@ -1,10 +1,9 @@
 """Opening the file, its reference and the workers that they run in."""
 
 import contextlib
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -18,7 +17,6 @@ from opcheck.models.module_reference import ModuleReference
 from opcheck.models.onnx_reference import OnnxReference
 from opcheck.models.reference import Reference
 from opcheck.models.sequences import pack_lists
-from opcheck.models.trace import Trace
 from opcheck.onnx_graph import containers, narrow
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -36,6 +34,9 @@ class Sides:
         self.request, self.options = request, options
         self._cleanup = contextlib.ExitStack()
         self.worker = self._cleanup.enter_context(Worker(options.runtime, options.runtime_settings))
+        self._timeout = options.timeout * TIMES_NODE_TIMEOUT
+        if isinstance(request.reference, Path):
+            self._plain_worker.load_ahead(str(request.reference), self._timeout, "none")
 
     def __enter__(self) -> Self:
         return self
@@ -43,21 +44,12 @@ class Sides:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def trace(self, inputs: Sequence[Any]) -> Trace:
-        """The example is recorded once, for however many files."""
-        is_example = inputs is self.reference.example
-        return self._example_trace if is_example else self.reference.trace(inputs)
-
-    @cached_property
-    def _example_trace(self) -> Trace:
-        return self.reference.trace(self.reference.example)
-
     def runner(self, file: OnnxFile) -> PieceRunner:
-        return PieceRunner(file, self.worker, self.options.timeout * TIMES_NODE_TIMEOUT)
+        return PieceRunner(file, self.worker, self._timeout)
 
     def plain(self, file: OnnxFile) -> PieceRunner:
         """In ONNX Runtime on the CPU, and in a worker of its own, which keeps its own session."""
-        return PieceRunner(file, self._plain_worker, self.options.timeout * TIMES_NODE_TIMEOUT)
+        return PieceRunner(file, self._plain_worker, self._timeout)
 
     @cached_property
     def file(self) -> OnnxFile:

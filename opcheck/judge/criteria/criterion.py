@@ -50,6 +50,8 @@ class BothSides:
     draws: Callable[[], Sequence[Outputs]]
     """The reference's outputs with other random numbers."""
     run_again: Callable[[], list[Tensor] | Differs]
+    nudged: Noise = tuple
+    """Like ``perturbed``, but cheaper, and never proof of a fault."""
 
     def only(self, outputs: Collection[int]) -> list[Tensor]:
         """The actual outputs at these positions, and the expected ones at the others."""

@@ -16,9 +16,8 @@ class Rounding(Criterion):
 
     def judge(self, sides: BothSides, outputs: Sequence[int]) -> Judged:
         opaque = set(self.traits.opaque).intersection(outputs)
-        judge = OutputJudge(
-            sides.expected, sides.perturbed, tolerance=self.options.tolerance, skipped=opaque
-        )
+        noise, tolerance = (sides.perturbed, sides.nudged), self.options.tolerance
+        judge = OutputJudge(sides.expected, *noise, tolerance=tolerance, skipped=opaque)
         outcome = judge.compare(sides.only(outputs))
         if isinstance(outcome, Match) and opaque:
             outcome = Inconclusive(rules.NO_PYTORCH_MEANING)

@@ -1,9 +1,9 @@
 """A file and its reference, paired: judging the whole file, and lining it up."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ from opcheck.models.model import TIMES_NODE_TIMEOUT
 from opcheck.models.module_reference import ModuleReference
 from opcheck.models.pairing import PairedFile, Pairing
 from opcheck.models.reference import Reference
-from opcheck.models.trace import Entry, Trace
+from opcheck.models.trace import Entry
 from opcheck.onnx_graph import narrow, op_kinds, same_noise
 from opcheck.onnx_graph.file import OnnxFile
 from opcheck.onnx_graph.pieces import PieceRunner
@@ -48,13 +48,10 @@ class FileComparison(Comparison):
         example: Case,
         options: Options,
         traced: bool = False,
-        trace: Callable[[Sequence[Any]], Trace] | None = None,
     ) -> None:
-        """``trace`` stands in for the reference's own method."""
         self.runner, self.file, self.example = runner, runner.file, example
         if self.file.is_random:
             reference.share_noise()
-        self._trace = trace or reference.trace
         self.maker = "pytorch" if traced else "file"
         """The party that wrote the file."""
         self.kind = "" if traced else _meant_kind(self.file, reference)
@@ -95,9 +92,7 @@ class FileComparison(Comparison):
         self, judged: Judged, search: bool, progress: OnProgress, offsets: Offsets | None = None
     ) -> Walk:
         inputs, offsets = judged.case.inputs, offsets or {}
-        trace = (
-            self.reference.trace(inputs, dict(offsets.values())) if offsets else self._trace(inputs)
-        )
+        trace = self.reference.trace(inputs, dict(offsets.values()))
         feeds = self.pairing.feeds(inputs)
         outputs = self.pairing.outputs.items()
         lineup = LineUp(

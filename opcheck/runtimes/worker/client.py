@@ -126,6 +126,12 @@ class Worker:
             outputs, self.ran_on = self._ask(request, timeout)
         return list(outputs)
 
+    def load_ahead(self, path: str, timeout: float, optimization: Optimization) -> None:
+        """Returns at once. The run that follows meets any error again, and reports it."""
+        if self._process and not self._process.owed_for:
+            self._process.send(("run", (self.runtime, path, optimization, None)))
+            self._process.owed_for = timeout
+
     def call(self, method: str, *arguments: Any, timeout: float) -> None:
         """Call a method that the runtime has beyond the protocol."""
         self._ask(("call", (self.runtime, method, arguments)), timeout)
@@ -135,6 +141,7 @@ class Worker:
         process = self._process
         assert process is not None
         try:
+            process.catch_up()
             process.send(request)
             return process.receive(timeout)
         except RuntimeFailure as failure:
@@ -205,6 +212,17 @@ class _Process:
         self._ended = threading.Event()
         self._watchdog: threading.Thread | None = None
         self._owner = os.getpid()
+        self.owed_for = 0.0
+        """If nobody has waited for the last reply yet: the seconds that it may take."""
+
+    def catch_up(self) -> None:
+        seconds, self.owed_for = self.owed_for, 0.0
+        try:
+            if seconds:
+                self.receive(seconds)
+        except RuntimeFailure as failure:
+            if failure.kind in ("crash", "timeout"):
+                raise
 
     def send(self, request: object) -> None:
         # A dead worker is reported by the receive that follows.
