@@ -109,7 +109,8 @@ class Recorder(_Counting):
         self._storages: dict[int, int] = {}
         self._latest: dict[tuple[int, Any], int] = {}
         self._writers: dict[int, int] = {}
-        self._alive: list[Tensor] = []
+        # A run may replace a buffer, whose address would then go to another tensor.
+        self._alive = list(weights.values())
         for position, value in enumerate(inputs):
             if _is_plain(value):
                 self.recording.inputs[position] = self._add(value, reach=1 << position)

@@ -19,6 +19,15 @@ def test_linspace_keeps_its_length_dynamic():
     assert_right(model, randn(2, 30))
 
 
+def test_a_pooling_layer_keeps_its_length_dynamic():
+    def model(x):
+        return torch.nn.MaxPool1d(3, 2, 1)(x)
+
+    assert fix(model, randn(2, 3, 12), export=dynamic(2)).ok
+    assert_right(model, randn(2, 3, 1))
+    assert_right(model, randn(2, 3, 31))
+
+
 def test_ctc_loss_follows_its_lengths():
     def model(scores, *labels):
         return torch.nn.CTCLoss()(scores.log_softmax(2), *labels)

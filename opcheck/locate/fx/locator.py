@@ -51,14 +51,14 @@ class FxLocator:
         if outcome.rule is rules.RANDOMNESS_LOST:
             self._add_lost_randomness(comparison, outcome)
             return
+        diagnosis = WrongStage("translation", "The stage is a guess, since its search raised.")
         try:
             diagnosis = self._search.diagnose(comparison, outcome)
             self._add(comparison, outcome, diagnosis)
         except Exception as error:
             # Failing to explain a mismatch must not lose it.
             self._record.own_error("explaining the model's mismatch", error)
-            evidence = "The stage is a guess, since the search for it raised."
-            self._add(comparison, outcome, WrongStage("translation", evidence))
+            self._add(comparison, outcome, replace(diagnosis, find_suspects=list))
             return
         if diagnosis.node_finding:
             with self._record.guard("looking past the failing nodes"):

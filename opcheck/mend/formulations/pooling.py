@@ -161,6 +161,21 @@ def average(
     return _averages(x, windows, divisors)
 
 
+@formulates("a pool over one row", "max_pool1d")
+def maximum_in_a_row(
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> Tensor:
+    settings = (per_axis(each, 1)[0] for each in (kernel, stride or kernel, padding, dilation))
+    width, step, pad, gap = settings
+    window = (1, width), (1, step), (0, pad), (1, gap)
+    return torch.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
 def maximum(
     x: Tensor,
     kernel: Sequence[int],

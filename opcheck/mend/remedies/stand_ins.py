@@ -21,19 +21,22 @@ from opcheck.mend.formulations import Formulation, formulations_for
 from opcheck.mend.remedies.graph import if_captured, is_of_capture
 from opcheck.mend.trial import Trial
 from opcheck.models.by_module import run_eagerly
+from opcheck.models.subject import Subject
 from opcheck.results import rules
+from opcheck.results.base import Location
 from opcheck.support.errors import causes, root_cause
 
 
 def formulated_calls(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
-    """For the functions that the failure's error or lines name."""
+    """For the functions that the failure's error names, or that its lines call."""
     if not is_of_capture(failure, trial):
         return
     assert trial.export
     lines = failure.finding.suspect_locations or [b.line for b in trial.blockers() if b.line]
     error = root_cause(trial.export.blocked.error) if trial.export.blocked else ""
     named = re.findall(r"aten\._?(\w+)", error)
-    named += (name for line in lines for name in re.findall(r"torch\.(\w+)\(", line.code))
+    if lines and (subject := trial.export.builder.subject).has_data:
+        named += isolated(lambda: _called_at(lines, subject))
     for name in dict.fromkeys(named):
         if hasattr(torch, name) and (found := _formulations_of(name)):
             patch = functools.partial(
@@ -42,6 +45,23 @@ def formulated_calls(failure: Failure, trial: Trial) -> Iterator[Build | Refusal
             patches = (*trial.build.plan.while_capturing, patch)
             done = f"captured with torch.{name} written as {found[0].name}"
             yield if_captured(trial.build.planned(done, while_capturing=patches), failure, trial)
+
+
+def _called_at(lines: Sequence[Location], subject: Subject) -> list[str]:
+    """By themselves, or through one of torch's layers."""
+    places, names = {(line.path, line.line) for line in lines}, []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            at = source.running_location(sys._getframe())
+            if at and (at.path, at.line) in places:
+                names.append(getattr(func, "__name__", "").lstrip("_"))
+            return func(*args, **kwargs or {})
+
+    assert subject.arguments
+    with Noting(), contextlib.suppress(Exception):
+        subject.model(*subject.arguments[0], **subject.arguments[1])
+    return names
 
 
 def followed_data(failure: Failure, trial: Trial) -> Iterator[Build]:

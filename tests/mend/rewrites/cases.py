@@ -542,3 +542,30 @@ def odd_python(self, x):
     if torch.equal(x, x.abs()):
         x = -x
     return x
+
+
+@case(lengths, {1: "length"}, layer=linear)
+def list_of_bounds(self, x):
+    length, bounds = x.shape[1], [(0, 1)]
+    for start in range(0, length, 4):
+        bounds.append((start, min(length, start + 4)))
+    parts = []
+    for start, end in bounds:
+        parts.append(self.layer(x[:, start:end]).softmax(1))
+    return torch.cat(parts, 1)
+
+
+@case(lengths, {1: "length"}, layer=linear)
+def list_of_dicts(self, x):
+    steps, hidden = [], x[:, 0]
+    for t in range(x.shape[1]):
+        hidden = self.layer(hidden + x[:, t]).tanh()
+        steps.append({"hidden": hidden, "norm": hidden.norm()})
+    return torch.stack([step["hidden"] / step["norm"] for step in steps]), steps[-1]["norm"]
+
+
+@case(lengths, {1: "length"}, table=lambda: nn.Buffer(torch.arange(8.0).sin(), persistent=False))
+def table_that_grows(self, x):
+    if x.shape[1] > self.table.size(0):
+        self.table = nn.Buffer(torch.arange(x.shape[1] + 2.0).sin(), persistent=False)
+    return x + self.table.index_select(0, torch.arange(x.shape[1]))[:, None]

@@ -255,6 +255,9 @@ def _asking(way: _Way) -> Iterator[None]:
         for owner, name, replace in () if _running else _REPLACED:
             new = replace(getattr(owner, name), name)
             stack.enter_context(mock.patch.object(owner, name, new))
+        # torch would look for the node of an assigned buffer, which may have moved into a branch.
+        hooks = torch.nn.modules.module._global_buffer_registration_hooks
+        stack.enter_context(mock.patch.dict(hooks, clear=True))
         _running.append(way)
         stack.callback(_running.pop)
         yield

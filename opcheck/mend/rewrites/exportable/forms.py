@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import sequences
 from .graph import Unmergeable, common_shape, expression, pytree
-from .sequences import NUMBERS, ItemLayout, Rows
+from .sequences import NUMBERS, ItemLayout, Records, Rows
 
 UNSET = object()
 """A variable with no value. Python would not read it, so any value may take its place."""
@@ -47,7 +47,7 @@ def form_of(values: Sequence[Any], flags: bool, identity: Callable[[Tensor], Any
     if all(type(value) is list for value in given) and (
         len(set(map(len, given))) > 1 or any(map(sequences.has_rows, given))
     ):
-        return _rows(sequences.layout_of([item for value in given for item in value]))
+        return _rows([item for value in given for item in value])
     parts = [_parts(value) for value in given]
     if any(each is None or each[1] != parts[0][1] for each in parts):  # type: ignore[index]
         kinds = " or ".join(dict.fromkeys(type(value).__name__ for value in given))
@@ -85,14 +85,22 @@ def _leaf(values: Sequence[Any], flags: bool) -> Form:
     return Form(tensors, next if shapes else lambda tensors: sequences.as_number(next(tensors)))
 
 
-def _rows(layout: ItemLayout) -> Form:
+def _rows(items: Sequence[Any]) -> Form:
+    columns, structure = sequences.columns_of(items)
+    layouts = list(map(sequences.layout_of, columns))
+
     def tensors(value: Any) -> list[Tensor]:
-        rows = layout.rows([] if value is UNSET else sequences.unwrapped(value))
-        return [rows.data] if rows.sizes is None else [rows.data, rows.sizes]
+        own = [] if value is UNSET else sequences.unwrapped(value)
+        columns = sequences.columns_of(own)[0] if own else [[]] * len(layouts)
+        each = map(ItemLayout.rows, layouts, columns)
+        return [tensor for rows in each for tensor in (rows.data, rows.sizes) if tensor is not None]
 
     def value(tensors: Iterator[Tensor]) -> Any:
-        data, sizes = next(tensors), None if layout.axis is None else next(tensors)
-        return sequences.Growing([Rows(data, layout.axis, sizes, layout.are_numbers)])
+        rows = []
+        for layout in layouts:
+            data, sizes = next(tensors), None if layout.axis is None else next(tensors)
+            rows.append(Rows(data, layout.axis, sizes, layout.are_numbers))
+        return sequences.Growing([Records(rows, structure)] if structure else rows)
 
     return Form(tensors, value)
 

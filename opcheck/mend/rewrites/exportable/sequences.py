@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import SYMBOLIC, Unmergeable, common_shape, tracer
+from .graph import SYMBOLIC, Unmergeable, common_shape, pytree, tracer
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 
@@ -95,6 +95,21 @@ class Rows:
         return self.data[torch.arange(as_size(size)) + end - size].movedim(0, self.axis or 0)
 
 
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The same for tuples or dicts, with ``Rows`` for each of their fields."""
+
+    columns: list[Rows]
+    structure: Any
+
+    @property
+    def count(self) -> Any:
+        return self.columns[0].count
+
+    def at(self, index: Any) -> Any:
+        return self.structure.unflatten([column.at(index) for column in self.columns])
+
+
 @dataclass(frozen=True)
 class ItemLayout:
     """What the items of some lists have in common."""
@@ -155,8 +170,21 @@ def layout_of(items: Sequence[Any]) -> ItemLayout:
     return ItemLayout(shape, dtype, are_numbers)
 
 
+def columns_of(items: Sequence[Any]) -> tuple[list[Sequence[Any]], Any]:
+    """The items of each field, and their structure. Plain items are one column, and have none."""
+    parts = [
+        (item.columns, item.structure) if isinstance(item, Records) else pytree.tree_flatten(item)
+        for item in items
+    ]
+    if not all(leaves and structure == parts[0][1] for leaves, structure in parts):
+        raise Unmergeable("lists of different lengths, whose items are of different kinds")
+    if not parts or parts[0][1].is_leaf():
+        return [items], None
+    return list(zip(*(leaves for leaves, _ in parts), strict=True)), parts[0][1]
+
+
 def has_rows(value: Any) -> bool:
-    return type(value) is list and any(isinstance(item, Rows) for item in value)
+    return type(value) is list and any(isinstance(item, Rows | Records) for item in value)
 
 
 class Growing(Lazy):
@@ -171,18 +199,20 @@ class Growing(Lazy):
 
     @property
     def length(self) -> Any:
-        return sum(item.count if isinstance(item, Rows) else 1 for item in self.items)
+        return sum(item.count if has_rows([item]) else 1 for item in self.items)
 
     @property
     def whole(self) -> Tensor | None:  # type: ignore[override]
-        rows = self.rows
-        return rows.data if rows.axis is None else None
+        rows = None if columns_of(self.items)[1] else self.rows
+        return rows.data if rows and rows.axis is None else None
 
     def at(self, index: Any) -> Any:
-        return self.rows.at(index)
+        columns, structure = columns_of(self.items)
+        rows = [layout_of(column).rows(column) for column in columns]
+        return (Records(rows, structure) if structure else rows[0]).at(index)
 
     def __getitem__(self, index: Any) -> Any:
-        is_last = isinstance(index, int) and index == -1 and not isinstance(self.items[-1], Rows)
+        is_last = isinstance(index, int) and index == -1 and not has_rows(self.items[-1:])
         return self.items[-1] if is_last else super().__getitem__(index)
 
     def append(self, item: Any) -> None:

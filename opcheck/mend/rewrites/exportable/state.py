@@ -9,7 +9,7 @@ import torch
 
 from . import graph
 from .forms import UNSET
-from .sequences import Growing, Lazy, Rows, unwrapped, wrapped
+from .sequences import Growing, Lazy, Records, Rows, unwrapped, wrapped
 
 Slot = tuple[int, Any]
 """The id of a cell, a list or a dict, and for a dict a key."""
@@ -107,5 +107,5 @@ def _holders(roots: Iterable[Any]) -> Iterator[Any]:
 
 def _is_plain_object(value: Any) -> bool:
     is_foreign = f"{type(value).__module__}.".startswith(_FOREIGN)
-    is_opaque = isinstance(value, type | types.ModuleType | Lazy | Rows)
+    is_opaque = isinstance(value, type | types.ModuleType | Lazy | Rows | Records)
     return hasattr(value, "__dict__") and not (is_foreign or is_opaque)
