@@ -46,7 +46,7 @@ def types(session):
 
 @nox.session
 def slow(session):
-    """The whole corpus with its reproductions, a model over 2 GB, and other long tests."""
+    """The whole corpus with its reproductions, a model over 2 GB, Firefox, and the like."""
     install(session, "test", PLAYWRIGHT_FOR_FIREFOX)
     others = ["--ignore=tests/checks/test_pretrained.py", "--ignore=tests/api/test_executorch.py"]
     others += ["--ignore=tests/runtimes/test_real_models.py"]
@@ -174,7 +174,7 @@ def newest(session):
 
 @nox.session(python="3.11", reuse_venv=False)
 def oldest(session):
-    """The quick tests on the oldest release of every dependency that pyproject.toml allows."""
+    """The quick tests on the oldest allowed releases. tests/conftest.py lists the exceptions."""
     dependencies = nox.project.load_toml(PROJECT / "pyproject.toml")["project"]["dependencies"]
     session.install(*(each.replace(">=", "==") for each in dependencies), "-e", ".[test]")
     session.run("pytest", "-n", "2", *session.posargs)

@@ -93,6 +93,7 @@ class Finding(Record, frozen=True, kw_only=True):
     """What to change. Unlike a workaround or a cure, it was not tried."""
     cures: tuple[Cure, ...] = ()
     sizes: SizePattern | None = None
+    """The dimension that decides, and the condition under which it works."""
     explained_by_nodes: bool = False
     """For the model: the suspects fail on their own, and that is all there is to it."""
     suspects: tuple[str, ...] = ()

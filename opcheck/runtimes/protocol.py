@@ -1,4 +1,4 @@
-"""What opcheck asks of a runtime. Provisional: docs/runtimes.md says how a package adds one."""
+"""What opcheck asks of a runtime. Provisional: examples/half_runtime is a package that adds one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,12 @@ class Runtime(Protocol):
     def describe(self) -> "Description": ...
 
     def load(self, model: bytes | str, optimization: Optimization) -> Session:
-        """Load a serialized model, or the one at a path. May raise ``MissingKernelError``."""
+        """Load a serialized model, or the one at a path. Any exception is that model's fail.
+
+        Single nodes come with the optimization "none", and the whole model with "default". Raise
+        ``MissingKernelError`` for a valid model that cannot be served, and return ``Placed`` for
+        one that does not run on the device that was asked for.
+        """
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Description:
     settings: dict[str, str] = field(default_factory=dict)
     """What the log should record, such as the device."""
     lower_optimizations: Mapping[Optimization, str] = field(default_factory=dict)
-    """How a user asks for each level below the default, highest first. Empty if they cannot."""
+    """How a user asks for each level below the default, highest first. Without any, no fault gets
+    the stage runtime-optimizer."""
     reproduction_code: Mapping[Optimization, str] = field(default_factory=dict)
     """For a ``repro.py``: defines ``run(program, inputs)``, from an ``ONNXProgram`` to tensors."""
     caveats: tuple[str, ...] = ()

@@ -1,4 +1,16 @@
-"""The runtimes that can be asked for by name: opcheck's own, and other packages'."""
+"""The runtimes that can be asked for by name: opcheck's own, and other packages'.
+
+To add one of opcheck's own, write a ``protocol.Runtime`` in a file here and list it in
+``BUILT_IN``. ``onnx_reference.py`` is the shortest example.
+
+- Import the runtime at the top of the file. If that fails, the user gets the ``pip`` command.
+- The worker may be another environment's Python 3.10, so import only the standard library, NumPy,
+  the runtime, and ``opcheck.runtimes`` and ``opcheck.support`` modules that do the same.
+- List nothing that the runtime can or cannot do. opcheck finds that out by trying.
+- For reproductions, fill ``Description.plain_code``, and put ``standalone.reproduction`` of it in
+  ``reproduction_code``, as ``opencv.py`` does.
+- Processes that it starts end with the worker.
+"""
 
 import pkgutil
 import shlex

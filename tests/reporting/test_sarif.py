@@ -138,5 +138,5 @@ def test_every_rule_is_in_the_manual():
     manual = (PROJECT / "docs" / "reading-a-report.md").read_text(encoding="utf-8")
 
     assert [
-        rule.id for rule in rules.RULES.values() if f"{rule.id} | `{rule.name}`" not in manual
+        rule.id for rule in rules.RULES.values() if f"{rule.id} `{rule.name}`" not in manual
     ] == []

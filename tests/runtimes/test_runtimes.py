@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -235,13 +236,8 @@ def test_the_compile_command():
 
 
 @pytest.mark.slow
-def test_the_runtime_in_the_manual_can_be_installed_and_used(monkeypatch):
-    manual = (PROJECT / "docs" / "runtimes.md").read_text(encoding="utf-8")
-    section = manual[manual.index("## Adding a runtime") :]
-    package = Path("package")
-    package.mkdir()
-    for name, language in [("half_runtime.py", "python"), ("pyproject.toml", "toml")]:
-        (package / name).write_text(section.split(f"```{language}\n")[1].split("```")[0])
+def test_the_example_runtime_can_be_installed_and_used(monkeypatch):
+    shutil.copytree(PROJECT / "examples" / "half_runtime", "package")
     installed = python("-m", "pip", "install", "--no-build-isolation", "--target=site", "./package")
     assert installed.returncode == 0, installed.stderr
     monkeypatch.syspath_prepend(Path("site").absolute())

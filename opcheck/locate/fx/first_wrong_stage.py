@@ -1,4 +1,7 @@
-"""After a whole-model mismatch: go through the export's steps, and name the first wrong one."""
+"""After a whole-model mismatch: go through the export's steps, and name the first wrong one.
+
+The place is then narrowed by bisection.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

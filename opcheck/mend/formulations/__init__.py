@@ -1,7 +1,12 @@
 """Ops that ONNX lacks or gets wrong, written again in PyTorch ops that export well.
 
-A formulation never calls its own op, except in another dtype, and never branches on a size
-that may be dynamic. Importing a family's module registers its formulations.
+To add one, register a function with ``@formulates("what was done", "op.overload")`` in a module
+that is imported below. It calls ``require`` for the arguments that it does not serve, never calls
+its own op except in another dtype, and never branches on a size that may be dynamic. It takes
+Python floats through ``like``, since the exporter rounds them to float32.
+
+Add a call of the op to ``tests/mend/formulations/``. The quick tests hold it against the op on
+drawn sizes, ties, NaN and infinities, and the slow ones also export it with dynamic sizes.
 """
 
 from opcheck.mend.formulations import (  # noqa: F401
