@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-import shutil
 from pathlib import Path
 
 import numpy as np
