@@ -1,8 +1,10 @@
 """One export's settings, and its steps: capture, decompose, translate, convert."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -94,6 +96,11 @@ class Exporter:
     def optimize(self, model: ir.Model) -> ir.Model:
         """Run onnxscript's optimizer in place, if the export does."""
         return compat.optimize(model) if self.optimizes else model
+
+
+def without_strict_capture() -> contextlib.AbstractContextManager[Any]:
+    """The exporter's second strategy is slow, and reads bytecode, so it tells nothing of source."""
+    return mock.patch.object(compat, "CAPTURE_STRATEGIES", compat.CAPTURE_STRATEGIES[:1])
 
 
 def variants(translation: Any) -> list[Any]:

@@ -182,6 +182,6 @@ def resized_along(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
     if size > length and tensor.is_floating_point():
         # Exact copies would tie, and would hide a mix-up of rows. Whole numbers may be masks.
         copies = resized.narrow(axis, length, size - length)
-        shrunk = copies * (1 - torch.rand(copies.shape) / 8).to(copies)
-        copies.copy_(torch.where(copies == copies.round(), copies, shrunk))
+        shares = torch.rand(copies.shape).div_(-8).add_(1).to(copies)
+        copies.mul_(shares.masked_fill_(copies == copies.round(), 1))
     return resized

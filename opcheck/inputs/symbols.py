@@ -20,13 +20,15 @@ class Sizes:
     ranges: Mapping[sympy.Symbol, Any] = field(default_factory=dict)
     data_dependent: int = 3
     """For symbols without a value, as near as their range allows."""
+    _known: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def evaluate(self, value: Any) -> Any:
         if not isinstance(value, _SYMBOLIC):
             return value
-        expression = value.node.expr
-        chosen = {symbol: self._value(symbol) for symbol in expression.free_symbols}
-        return _PYTHON_TYPES[type(value)](expression.xreplace(chosen))
+        if (expression := value.node.expr) not in self._known:
+            chosen = {symbol: self._value(symbol) for symbol in expression.free_symbols}
+            self._known[expression] = expression.xreplace(chosen)
+        return _PYTHON_TYPES[type(value)](self._known[expression])
 
     def defines(self, metadata: Any) -> bool:
         """At some sizes, an expression that torch derived from the example has no value."""

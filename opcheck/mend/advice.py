@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
-from unittest import mock
 
 from msgspec import structs
 
 from opcheck.checks.pipeline import Checked
 from opcheck.checks.record import RunRecord
 from opcheck.config.options import DEFAULT_PROBES
-from opcheck.exporter import compat
+from opcheck.exporter.steps import without_strict_capture
 from opcheck.inputs.data.source import Data
 from opcheck.isolation.forking import isolated
 from opcheck.isolation.link import Died
@@ -76,9 +75,7 @@ def _find_cure(
     subject, given = checked.subject, record.options
     probes = tuple(dict.fromkeys([*given.probes, *DEFAULT_PROBES]))
     options = replace(given, probes=probes, reproductions=False, fail_on="error", min_coverage=0)
-    # The exporter's second strategy is slow, and the user's export has tried it.
-    one_strategy = mock.patch.object(compat, "CAPTURE_STRATEGIES", compat.CAPTURE_STRATEGIES[:1])
-    with Worker(options.runtime, options.runtime_settings) as worker, one_strategy:
+    with Worker(options.runtime, options.runtime_settings) as worker, without_strict_capture():
         tools = Tools(options, worker)
         check = ExportCheck(subject, record.name, None, tools, explains=False)
 

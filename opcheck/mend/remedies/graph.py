@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import torch
 
 from opcheck.exporter import kept_calls
 from opcheck.exporter.private import dynamo
+from opcheck.exporter.steps import without_strict_capture
 from opcheck.fx import tensors
 from opcheck.fx.call import fits
 from opcheck.fx.graph import Site
@@ -29,7 +31,9 @@ from opcheck.mend.plan import Plan
 from opcheck.mend.remedies.nodes import node_search
 from opcheck.mend.tools import Tools
 from opcheck.mend.trial import Trial
+from opcheck.models.by_module import run_eagerly
 from opcheck.models.candidates import EagerCandidate
+from opcheck.models.subject import Subject
 from opcheck.results.cures import STRICT
 from opcheck.support.errors import root_cause
 
@@ -55,9 +59,13 @@ def another_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]
     if not build.plan.separates_inputs and len(set(map(id, leaves))) < len(leaves):
         done = "captured with a tensor of its own for each input"
         yield if_captured(build.planned(done, separates_inputs=True), failure, trial)
-    for count, done in _DENIALS.items():
-        denials = (*build.plan.while_capturing, functools.partial(_denying_the_export, count))
-        yield if_captured(build.planned(done, while_capturing=denials), failure, trial)
+    subject = trial.export.builder.subject
+    asked = trial.tools.once(_asked_by, lambda: isolated(lambda: _asked_by(subject)))
+    for earlier, count in itertools.pairwise([0, *_DENIALS]):
+        if asked.intersection(range(earlier, count)):
+            denials = (*build.plan.while_capturing, functools.partial(_denying_the_export, count))
+            planned = build.planned(_DENIALS[count], while_capturing=denials)
+            yield if_captured(planned, failure, trial)
 
 
 def strict_capture(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
@@ -122,7 +130,8 @@ def if_captured(build: Build, failure: Failure, trial: Trial) -> Build | Refusal
     trial.tools.step("Capturing again")
     plan = build.plan.captured_with()
     try:
-        captured = trial.export.builder.captured(plan, unspoilt=True)
+        with without_strict_capture():
+            captured = trial.export.builder.captured(plan, unspoilt=True)
     except Blocked as blocked:
         return Refusal(build.means, f"capture raises {root_cause(blocked.error)}")
     if _is_replayable(failure) and not _passes(Program(captured), failure):
@@ -131,16 +140,34 @@ def if_captured(build: Build, failure: Failure, trial: Trial) -> Build | Refusal
 
 
 @contextlib.contextmanager
-def _denying_the_export(count: int) -> Iterator[None]:
-    """Tells the model's code, but not torch's own, "no" to the first so many ways of asking."""
+def _denying_the_export(count: int) -> Iterator[set[int]]:
+    """Tells the model's code, but not torch's own, "no" to the first so many ways of asking.
 
-    def denying(ask: Callable[[], bool]) -> Callable[[], bool]:
-        return lambda: sys._getframe(1).f_code.co_filename.startswith(_TORCH) and ask()
+    Gives the numbers of those that it has asked.
+    """
+    asked: set[int] = set()
+
+    def denying(number: int, ask: Callable[[], bool]) -> Callable[[], bool]:
+        def answer() -> bool:
+            if sys._getframe(1).f_code.co_filename.startswith(_TORCH):
+                return ask()
+            asked.add(number)
+            return False
+
+        return answer
 
     with contextlib.ExitStack() as stack:
-        for owner, name in _QUESTIONS[:count]:
-            stack.enter_context(mock.patch.object(owner, name, denying(getattr(owner, name))))
-        yield
+        for number, (owner, name) in enumerate(_QUESTIONS[:count]):
+            denial = denying(number, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, denial))
+        yield asked
+
+
+def _asked_by(subject: Subject) -> set[int]:
+    """An eager run tells that for far less than a capture."""
+    with _denying_the_export(len(_QUESTIONS)) as asked, contextlib.suppress(Exception):
+        run_eagerly(subject.model, subject.arguments)
+    return asked
 
 
 def _keeping(

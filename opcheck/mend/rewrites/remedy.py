@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
-from opcheck.exporter import compat
 from opcheck.exporter.private import pytree
+from opcheck.exporter.steps import without_strict_capture
 from opcheck.fx.source import location_of_error
 from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
@@ -82,9 +81,7 @@ def _search(
     subject, exporter = builder.subject, builder.exporter(plan)
 
     def capture() -> Any:
-        # The exporter's second strategy reads the bytecode, and so says nothing of the source.
-        first = mock.patch.object(compat, "CAPTURE_STRATEGIES", compat.CAPTURE_STRATEGIES[:1])
-        with first, tools.modes.entered():
+        with without_strict_capture(), tools.modes.entered():
             captured = exporter.capture(subject.model, subject.args)
         return exporter.decompose(captured) if blocked and blocked.stage != "capture" else None
 
@@ -99,7 +96,8 @@ def _build(trial: Trial, plan: Plan, sources: search.Sources) -> Build:
     plan = replace(plan, while_capturing=(*plan.while_capturing, swap))
     branching.assumptions.clear()
     try:
-        trial.export.builder.captured(plan)
+        with without_strict_capture():
+            trial.export.builder.captured(plan)
     except Blocked:  # The check will meet it again, and the loop goes on from there.
         branching.assumptions.clear()
     others = (change for change in trial.build.changes if not change.edits)

@@ -2,10 +2,12 @@
 
 import ast
 import dataclasses
+import functools
 import itertools
 import linecache
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 from opcheck.mend.rewrites import expressions, statements
@@ -13,7 +15,13 @@ from opcheck.mend.rewrites.exportable.branching import TooManyWays
 from opcheck.mend.rewrites.exportable.graph import Unmergeable
 from opcheck.mend.rewrites.exportable.sequences import UnknownLength
 from opcheck.mend.rewrites.sites import CodeSite, Stop, stops_of
-from opcheck.mend.rewrites.sources import ModuleSource, outermost, source_of, swapped_in
+from opcheck.mend.rewrites.sources import (
+    ModuleSource,
+    functions_in,
+    outermost,
+    source_of,
+    swapped_in,
+)
 from opcheck.mend.rewrites.text import RUNTIME, Text, end_of, start_of
 from opcheck.results.base import Location
 from opcheck.support import debug
@@ -52,9 +60,10 @@ def rewritten(
         last = stops[-1] if stops else Stop(())
         now = Rewritten(sources, last.error, bool(last.sites))
         captured = captured if now.error else now
+        functions = functools.cache(functions_in)  # Each search goes through all objects.
         relevant = (stop for stop in stops if not stop.guard or is_harmful(stop))
         for stop in {id(s) if s.error else s.sites[:1]: s for s in relevant}.values():
-            if _line_of(stop) not in given_up and (new := _edited(stop, sources)):
+            if _line_of(stop) not in given_up and (new := _edited(stop, sources, functions)):
                 last_guard = last_guard if now.error else _line_of(stop)
                 sources = {**sources, new.key: new}
                 break
@@ -73,7 +82,9 @@ def _line_of(stop: Stop) -> tuple[str, int]:
     return (site.code.co_filename, site.start[0]) if site else ("", 0)
 
 
-def _edited(stop: Stop, sources: Sources) -> ModuleSource | None:
+def _edited(
+    stop: Stop, sources: Sources, functions: Callable[[str], list[FunctionType]]
+) -> ModuleSource | None:
     """A lambda or a comprehension has no statements, so its caller's line is tried too."""
     inline = sum(1 for _ in itertools.takewhile(lambda site: site.is_inline, stop.sites))
     nearest = stop.sites if isinstance(stop.error, Unmergeable) else stop.sites[: inline + 1]
@@ -81,8 +92,9 @@ def _edited(stop: Stop, sources: Sources) -> ModuleSource | None:
     tries += [(site, _last_resorts) for site in stop.sites if stop.error]
     for site, edits in tries:
         key = site.code.co_filename, outermost(site.code.co_qualname)
-        is_worth_it = edits is _edits or key in sources
-        if not is_worth_it or not (source := sources.get(key) or source_of(site.code)):
+        if not (edits is _edits or key in sources):
+            continue
+        if not (source := sources.get(key) or source_of(site.code, functions(key[0]))):
             continue
         text = Text(source.text)
         node = text.node_at(site.start, site.end)

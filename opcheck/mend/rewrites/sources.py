@@ -51,11 +51,12 @@ def outermost(qualified_name: str) -> str:
     return qualified_name.partition(".<locals>")[0]
 
 
-def source_of(code: CodeType) -> ModuleSource | None:
+def source_of(code: CodeType, functions: Iterable[FunctionType]) -> ModuleSource | None:
+    """``functions`` are those of its file."""
     path, name = code.co_filename, outermost(code.co_qualname)
     if not (text := "".join(linecache.getlines(path))) or "<" in name:
         return None
-    own = (each for each in functions_in(path) if outermost(each.__code__.co_qualname) == name)
+    own = (each for each in functions if outermost(each.__code__.co_qualname) == name)
     return ModuleSource(path, name, text, text, tuple(own))
 
 

@@ -569,3 +569,18 @@ def table_that_grows(self, x):
     if x.shape[1] > self.table.size(0):
         self.table = nn.Buffer(torch.arange(x.shape[1] + 2.0).sin(), persistent=False)
     return x + self.table.index_select(0, torch.arange(x.shape[1]))[:, None]
+
+
+def with_masks():
+    masks = [[1, 1, 0], [0, 1, 0]], [[0, 0, 0], [1, 1, 1], [1, 0, 1]], [[1, 1, 0]]
+    return [(torch.randn(len(mask), 2, 3, 4), torch.tensor(mask).bool()) for mask in masks]
+
+
+@case(with_masks, {0: "batch"}, {0: "batch"})
+def attention_over_chosen_tokens(self, x, mask):
+    outputs = []
+    for at in range(x.shape[0]):
+        tokens = x[at : at + 1, :, mask[at].nonzero().flatten()]
+        attended = F.scaled_dot_product_attention(tokens, tokens, tokens)
+        outputs.append(F.pad(attended, (0, 0, 0, 3 - attended.size(2))))
+    return torch.cat(outputs)

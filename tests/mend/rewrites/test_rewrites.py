@@ -101,7 +101,7 @@ def test_outside_an_export_the_rewritten_code_does_what_it_did(name):
     )
     assert found
     swaps = [
-        replace(sources.source_of(function.__code__), text=text)
+        replace(sources.source_of(function.__code__, sources.functions_in(path)), text=text)
         for (path, qualified), text in found
         for function in sources.functions_in(path)
         if function.__code__.co_qualname == qualified

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from . import graph, subgraphs
+from . import graph, onnx_exporter, subgraphs
 from .forms import form_of
 from .graph import Moment, Piece, Unmergeable
 from .resized import Resized
@@ -104,6 +104,7 @@ def _call(function: Callable[[], Any]) -> Any:
 
 def every_way(run: Callable[[], Any], functions: Sequence[Any], flags: bool = False) -> Any:
     """``run`` calls the ``functions``, in which the tests are."""
+    onnx_exporter.prepare()
     state, start = State(functions), Moment()
     askers = {function.__code__ for function in functions}
     passive: set[CodeType] = set()

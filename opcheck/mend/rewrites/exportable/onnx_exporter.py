@@ -1,16 +1,24 @@
-"""Two steps of ``torch.onnx.export`` raise on valid graphs that have branches or loops."""
+"""Where ``torch.onnx.export`` raises on valid graphs with branches, loops or unknown sizes."""
 
 import functools
 from typing import Any
 
+import sympy
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
 
 @functools.cache
 def prepare() -> None:
-    """For the rest of the process, since they run after the model has. No other export changes."""
+    """For the rest of the process, since they come after the model's run.
+
+    No export that works without this changes.
+    """
     from torch.onnx._internal.exporter import _constants, _ir_passes
     from torch.onnx._internal.fx.passes.type_promotion import InsertTypePromotion
 
     set_version, promote = _ir_passes._maybe_set_opset_version, InsertTypePromotion._run
+    guard = SymNode.guard_bool
 
     def with_one_version(opset_imports: dict[str, int], domain: str, version: int | None) -> None:
         """A loop and a branch inside it would import two versions of their domain."""
@@ -22,5 +30,22 @@ def prepare() -> None:
         with step.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
             return promote(step)
 
+    def as_if_not_empty(node: SymNode, file: str, line: int) -> Any:
+        """A kernel, which alone names its file, asks whether a size is 0 only to save work."""
+        try:
+            return guard(node, file, line)
+        except GuardOnDataDependentSymNode:
+            if not (file and _is_about_emptiness(node.expr)):
+                raise
+        return not isinstance(node.expr, sympy.Eq)
+
+    SymNode.guard_bool = as_if_not_empty  # type: ignore[assignment,method-assign]
     _ir_passes._maybe_set_opset_version = with_one_version
     InsertTypePromotion._run = without_new_sizes  # type: ignore[assignment,method-assign]
+
+
+def _is_about_emptiness(test: Any) -> bool:
+    if not (isinstance(test, sympy.Eq | sympy.Ne | sympy.Gt) and test.rhs == 0):
+        return False
+    terms = sympy.Add.make_args(test.lhs)
+    return not any(term.could_extract_minus_sign() or "Mod" in str(term) for term in terms)

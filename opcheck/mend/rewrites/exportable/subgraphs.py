@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 
-from . import onnx_exporter
 from .graph import (
     READS,
     Moment,
@@ -259,7 +258,6 @@ def _emit(target: Any, arguments: tuple[Any, ...], value: Any, **keywords: Any) 
 
 
 def _emit_all(target: Any, arguments: tuple[Any, ...], values: list[Tensor]) -> list[Node]:
-    onnx_exporter.prepare()
     node = _emit(target, arguments, tuple(values))
     if bindings := symbolic_shapes.compute_unbacked_bindings(fake_mode().shape_env, values):
         node.meta["unbacked_bindings"] = bindings
