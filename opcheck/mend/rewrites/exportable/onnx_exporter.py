@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import sympy
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -19,6 +20,7 @@ def prepare() -> None:
 
     set_version, promote = _ir_passes._maybe_set_opset_version, InsertTypePromotion._run
     guard = SymNode.guard_bool
+    build: Any = getattr(proxy_tensor, "_build_proxy_for_sym_expr", None)
 
     def with_one_version(opset_imports: dict[str, int], domain: str, version: int | None) -> None:
         """A loop and a branch inside it would import two versions of their domain."""
@@ -39,6 +41,14 @@ def prepare() -> None:
                 raise
         return not isinstance(node.expr, sympy.Eq)
 
+    def two_factors_at_a_time(tracer: Any, size: Any, *out: Any) -> Any:
+        """A size that no node has yet is built from its factors, with ``operator.mul``."""
+        if isinstance(size, sympy.Mul) and size.args[2:] and size not in tracer.sympy_expr_tracker:
+            size = sympy.Mul(size.args[0], sympy.Mul(*size.args[1:]), evaluate=False)
+        return build(tracer, size, *out)
+
+    if build:
+        proxy_tensor._build_proxy_for_sym_expr = two_factors_at_a_time  # type: ignore[assignment]
     SymNode.guard_bool = as_if_not_empty  # type: ignore[assignment,method-assign]
     _ir_passes._maybe_set_opset_version = with_one_version
     InsertTypePromotion._run = without_new_sizes  # type: ignore[assignment,method-assign]
