@@ -37,6 +37,7 @@ from opcheck.onnx_graph import storage
 from opcheck.report import Report
 from opcheck.results import messages, rules
 from opcheck.results.base import Location
+from opcheck.support import debug
 
 
 class ExportCheck:
@@ -120,6 +121,7 @@ class ExportCheck:
     def _blocked(self, build: Build, export: Export, record: RunRecord) -> Trial:
         assert export.blocked
         stage, error, subject = export.blocked.stage, export.blocked.error, export.builder.subject
+        debug.note_error(f"in a build's {stage}", error)
         failure = failure_of(blockers.from_export(stage, error))
         record.results.append(messages.failed([failure.finding], "model", location=self._origin))
         find = functools.partial(all_blockers, subject, stage, error, record.options)

@@ -1,11 +1,10 @@
 """Capturing with a stand-in for a call that torch.export loses, refuses or fixes a size in."""
 
 import contextlib
-import functools
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,51 +16,26 @@ from opcheck.fx import source
 from opcheck.isolation.forking import isolated
 from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
-from opcheck.mend.formulations import Formulation, formulations_for
+from opcheck.mend.formulated_calls import with_formulated
 from opcheck.mend.remedies.graph import if_captured, is_of_capture
 from opcheck.mend.trial import Trial
 from opcheck.models.by_module import run_eagerly
-from opcheck.models.subject import Subject
 from opcheck.results import rules
-from opcheck.results.base import Location
 from opcheck.support.errors import causes, root_cause
 
 
 def formulated_calls(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
-    """For the functions that the failure's error names, or that its lines call."""
+    """For the functions that the failure's error or lines name."""
     if not is_of_capture(failure, trial):
         return
     assert trial.export
     lines = failure.finding.suspect_locations or [b.line for b in trial.blockers() if b.line]
     error = root_cause(trial.export.blocked.error) if trial.export.blocked else ""
     named = re.findall(r"aten\._?(\w+)", error)
-    if lines and (subject := trial.export.builder.subject).has_data:
-        named += isolated(lambda: _called_at(lines, subject))
+    named += (name for line in lines for name in re.findall(r"torch\.(\w+)\(", line.code))
     for name in dict.fromkeys(named):
-        if hasattr(torch, name) and (found := _formulations_of(name)):
-            patch = functools.partial(
-                mock.patch.object, torch, name, _first_that_serves(name, found)
-            )
-            patches = (*trial.build.plan.while_capturing, patch)
-            done = f"captured with torch.{name} written as {found[0].name}"
-            yield if_captured(trial.build.planned(done, while_capturing=patches), failure, trial)
-
-
-def _called_at(lines: Sequence[Location], subject: Subject) -> list[str]:
-    """By themselves, or through one of torch's layers."""
-    places, names = {(line.path, line.line) for line in lines}, []
-
-    class Noting(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            at = source.running_location(sys._getframe())
-            if at and (at.path, at.line) in places:
-                names.append(getattr(func, "__name__", "").lstrip("_"))
-            return func(*args, **kwargs or {})
-
-    assert subject.arguments
-    with Noting(), contextlib.suppress(Exception):
-        subject.model(*subject.arguments[0], **subject.arguments[1])
-    return names
+        if build := with_formulated(trial.build, name):
+            yield if_captured(build, failure, trial)
 
 
 def followed_data(failure: Failure, trial: Trial) -> Iterator[Build]:
@@ -121,21 +95,3 @@ def following_data() -> Iterator[list[Tensor]]:
 
     with mock.patch.object(torch.Tensor, "data", property(read, write)):
         yield uses
-
-
-def _formulations_of(name: str) -> list[Formulation]:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return [each for op in overloads for each in formulations_for(op)]
-
-
-def _first_that_serves(name: str, formulations: Sequence[Formulation]) -> Any:
-    plain = getattr(torch, name)
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        for each in formulations:
-            with contextlib.suppress(NotImplementedError):
-                return each.function(*args, **kwargs)
-        return plain(*args, **kwargs)
-
-    return function

@@ -11,7 +11,7 @@ from opcheck.fx.source import location_of_error
 from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.builder import Blocked
-from opcheck.mend.plan import Plan
+from opcheck.mend.formulated_calls import with_formulated
 from opcheck.mend.rewrites import diffs, search
 from opcheck.mend.rewrites.exportable import branching
 from opcheck.mend.rewrites.sites import Stop
@@ -33,19 +33,20 @@ def rewritten_source(failure: Failure, trial: Trial) -> Iterator[Build | Refusal
     # Names differ from one capture to the next.
     plan = replace(plan, while_capturing=others, kept=frozenset(), folded=frozenset())
     start = {each.key: each for swap in swaps for each in swap.args[0]}  # type: ignore[attr-defined]
-    tried = [start]
+    build = replace(trial.build, plan=plan)
+    tried = [(plan, start)]
     for is_harmful in _choices_of_guards(trial):
-        found = _search(trial, plan, start, is_harmful)
-        if found.sources in tried:
+        build, found = _search(trial, build, start, is_harmful)
+        if (build.plan, found.sources) in tried:
             continue
-        tried.append(found.sources)
+        tried.append((build.plan, found.sources))
         # What is raised outside the model's code is for another remedy.
         if found.error and found.is_in_the_model:
             line = location_of_error(found.error)
             where = f" in {line.function}" if line else ""
             yield Refusal(_MEANS, f"then capture raises{where} {root_cause(found.error)}")
         else:
-            yield _build(trial, plan, found.sources)
+            yield _rewritten(trial, build, found.sources) if found.sources else build
 
 
 def _choices_of_guards(trial: Trial) -> Iterator[Callable[[Stop], bool]]:
@@ -74,32 +75,40 @@ def _choices_of_guards(trial: Trial) -> Iterator[Callable[[Stop], bool]]:
 
 
 def _search(
-    trial: Trial, plan: Plan, start: search.Sources, is_harmful: Callable[[Stop], bool]
-) -> search.Rewritten:
+    trial: Trial, build: Build, start: search.Sources, is_harmful: Callable[[Stop], bool]
+) -> tuple[Build, search.Rewritten]:
+    """The build gains a formulation for each of torch's functions that freezes a size."""
     assert trial.export
     builder, tools, blocked = trial.export.builder, trial.tools, trial.export.blocked
-    subject, exporter = builder.subject, builder.exporter(plan)
+    subject = builder.subject
+
+    def replaces(name: str) -> bool:
+        nonlocal build
+        build = (formulated := with_formulated(build, name)) or build
+        return bool(formulated)
 
     def capture() -> Any:
+        exporter = builder.exporter(build.plan)
         with without_strict_capture(), tools.modes.entered():
             captured = exporter.capture(subject.model, subject.args)
         return exporter.decompose(captured) if blocked and blocked.stage != "capture" else None
 
     step = functools.partial(tools.step, "Rewriting the model's source")
     leaves = pytree.tree_leaves(subject.arguments)
-    return search.rewritten(capture, leaves, start, is_harmful, step)
+    found = search.rewritten(capture, leaves, start, is_harmful, step, replaces)
+    return build, found
 
 
-def _build(trial: Trial, plan: Plan, sources: search.Sources) -> Build:
+def _rewritten(trial: Trial, build: Build, sources: search.Sources) -> Build:
     assert trial.export
     swap = functools.partial(swapped_in, tuple(sources.values()))
-    plan = replace(plan, while_capturing=(*plan.while_capturing, swap))
+    plan = build.plan.captured_with(swap)
     branching.assumptions.clear()
     try:
         with without_strict_capture():
             trial.export.builder.captured(plan)
     except Blocked:  # The check will meet it again, and the loop goes on from there.
         branching.assumptions.clear()
-    others = (change for change in trial.build.changes if not change.edits)
+    others = (change for change in build.changes if not change.edits)
     changes = (*others, *diffs.changes_of(list(sources.values()), branching.assumptions))
-    return replace(trial.build, plan=plan, changes=changes, means=_MEANS, cure="")
+    return replace(build, plan=plan, changes=changes, means=_MEANS, cure="")

@@ -48,8 +48,13 @@ def rewritten(
     sources: Sources,
     is_harmful: Callable[[Stop], bool],
     on_step: Callable[[], None] = lambda: None,
+    replaces: Callable[[str], bool] = lambda name: False,
 ) -> Rewritten:
-    """``inputs`` are the leaves of the arguments, and ``is_harmful`` is asked about each guard."""
+    """``inputs`` are the leaves of the arguments, and ``is_harmful`` is asked about each guard.
+
+    ``replaces`` is offered each of torch's functions that freezes a size, and says whether later
+    captures do without it.
+    """
     captured: Rewritten | None = None
     given_up: set[tuple[str, int]] = set()
     last_guard = None
@@ -61,7 +66,9 @@ def rewritten(
         now = Rewritten(sources, last.error, bool(last.sites))
         captured = captured if now.error else now
         functions = functools.cache(functions_in)  # Each search goes through all objects.
-        relevant = (stop for stop in stops if not stop.guard or is_harmful(stop))
+        relevant = [stop for stop in stops if not stop.guard or is_harmful(stop)]
+        if any(s.guard and s.guard.frozen_axis and replaces(s.called) for s in relevant):
+            continue
         for stop in {id(s) if s.error else s.sites[:1]: s for s in relevant}.values():
             if _line_of(stop) not in given_up and (new := _edited(stop, sources, functions)):
                 last_guard = last_guard if now.error else _line_of(stop)

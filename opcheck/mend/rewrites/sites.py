@@ -46,6 +46,8 @@ class Stop:
     guard: Guard | None = None
     is_test: bool = False
     """Whether the guard comes of the model's own question, rather than of an op."""
+    called: str = ""
+    """The name of torch's function that made the guard."""
 
 
 def stops_of(capture: Callable[[], object], inputs: Sequence[Any]) -> list[Stop]:
@@ -58,7 +60,9 @@ def stops_of(capture: Callable[[], object], inputs: Sequence[Any]) -> list[Stop]
             inner = list(itertools.takewhile(lambda frame: not _is_own(frame), frames))
             asked = inner[-1].f_code.co_name in ("__bool__", "compared")
             sites = _sites((frame, frame.f_lasti) for frame in frames[: len(inner) + 3])
-            stops.append(Stop(sites, guard=guard, is_test=asked))
+            modes = (f.f_locals for f in inner[::-1] if f.f_code.co_name == "__torch_function__")
+            called = getattr(next(modes, {}).get("func"), "__name__", "").lstrip("_")
+            stops.append(Stop(sites, guard=guard, is_test=asked, called=called))
 
     with observing(inputs) as seen:
         seen.guards = Noting()

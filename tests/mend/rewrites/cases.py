@@ -584,3 +584,28 @@ def attention_over_chosen_tokens(self, x, mask):
         attended = F.scaled_dot_product_attention(tokens, tokens, tokens)
         outputs.append(F.pad(attended, (0, 0, 0, 3 - attended.size(2))))
     return torch.cat(outputs)
+
+
+@case(lambda: [torch.randn(2, length, 4) for length in (6, 2, 3, 13)], {1: "length"})
+def loop_and_a_layer_that_freezes(self, x):
+    pooled = nn.MaxPool1d(2)(x.transpose(1, 2)).sum(2)
+    return pooled + torch.stack([x[:, t] * t for t in range(x.shape[1])]).sum(0)
+
+
+def pictures_with_masks():
+    sizes = (4, 6), (2, 2), (6, 4)
+    pairs = zip(with_masks(), sizes, strict=True)
+    return [(torch.randn(len(x), 2, *size, 4), x, mask) for (x, mask), size in pairs]
+
+
+@case(pictures_with_masks, {0: "batch", 2: "height", 3: "width"}, {0: "batch"}, {0: "batch"})
+def joint_attention(self, pictures, text, mask):
+    patches, outputs = pictures[:, :, ::2, ::2].flatten(2, 3), []
+    length = patches.size(2)
+    for at in range(pictures.shape[0]):
+        chosen = text[at : at + 1, :, mask[at].nonzero().flatten()]
+        tokens = torch.cat([patches[at : at + 1], chosen], 2)
+        attended = F.scaled_dot_product_attention(tokens, tokens, tokens)
+        outputs.append(F.pad(attended, (0, 0, 0, length + 3 - attended.size(2))))
+    joined = torch.cat(outputs).transpose(1, 2).flatten(2, 3)
+    return joined.split_with_sizes((length, 3), 1)
