@@ -32,14 +32,14 @@ def prepare() -> None:
         with step.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
             return promote(step)
 
-    def as_if_not_empty(node: SymNode, file: str, line: int) -> Any:
-        """A kernel, which alone names its file, asks whether a size is 0 only to save work."""
+    def as_is_usual(node: SymNode, file: str, line: int) -> Any:
+        """A kernel, which alone names its file, asks about unknown sizes to choose its method."""
         try:
             return guard(node, file, line)
         except GuardOnDataDependentSymNode:
-            if not (file and _is_about_emptiness(node.expr)):
+            if not file or (answer := _usual_answer(node.expr)) is None:
                 raise
-        return not isinstance(node.expr, sympy.Eq)
+        return answer
 
     def two_factors_at_a_time(tracer: Any, size: Any, *out: Any) -> Any:
         """A size that no node has yet is built from its factors, with ``operator.mul``."""
@@ -49,13 +49,17 @@ def prepare() -> None:
 
     if build:
         proxy_tensor._build_proxy_for_sym_expr = two_factors_at_a_time  # type: ignore[assignment]
-    SymNode.guard_bool = as_if_not_empty  # type: ignore[assignment,method-assign]
+    SymNode.guard_bool = as_is_usual  # type: ignore[assignment,method-assign]
     _ir_passes._maybe_set_opset_version = with_one_version
     InsertTypePromotion._run = without_new_sizes  # type: ignore[assignment,method-assign]
 
 
-def _is_about_emptiness(test: Any) -> bool:
-    if not (isinstance(test, sympy.Eq | sympy.Ne | sympy.Gt) and test.rhs == 0):
-        return False
+def _usual_answer(test: Any) -> bool | None:
+    """A size is not 0, and two that one op takes side by side are equal."""
+    if not isinstance(test, sympy.Eq | sympy.Ne | sympy.Gt):
+        return None
+    if test.lhs.is_Symbol and test.rhs.is_Symbol:
+        return None if isinstance(test, sympy.Gt) else isinstance(test, sympy.Eq)
     terms = sympy.Add.make_args(test.lhs)
-    return not any(term.could_extract_minus_sign() or "Mod" in str(term) for term in terms)
+    is_size = not any(term.could_extract_minus_sign() or "Mod" in str(term) for term in terms)
+    return not isinstance(test, sympy.Eq) if is_size and test.rhs == 0 else None
