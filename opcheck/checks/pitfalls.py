@@ -32,7 +32,7 @@ def module_pitfalls(
     is_changed = calls.again is not None and _differs(reference, example, calls.again)
     for case in others[-1:] if calls.changed and not (is_changed or is_random) else ():
         # What it keeps of the example may show only on other inputs.
-        _, (later, _) = reference.call(ModuleRunner.run_each, [example.inputs, case.inputs])
+        later = reference.call(ModuleRunner.run_each, [example.inputs, case.inputs])[1].outputs
         is_changed = isinstance(later, Differs) or _differs(reference, case, later)
     if is_changed:
         yield _later_call_differs(reference)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from opcheck.checks.declared_shapes import untrue_shape
 from opcheck.checks.record import RunRecord
@@ -71,7 +72,20 @@ class WholeModel:
                 )
             if isinstance(hasty.outcome, Match):
                 return hasty
-        return self._locator.settle(comparison.judge(case, model), model)
+        return self._repeated(self._locator.settle(comparison.judge(case, model), model))
+
+    def _repeated(self, judged: Judged) -> Judged:
+        """A fault that comes and goes would be blamed on whatever is changed next."""
+        wrong, traits = judged.outcome, self._comparison.traits
+        is_plain = not (self._is_wrong or traits.kind or traits.noisy or judged.case.probe == PROBE)
+        if not (isinstance(wrong, Differs) and wrong.mismatch and is_plain):
+            return judged
+        again = self._comparison.judge(judged.case, self._model).outcome
+        now = again.mismatch.count if isinstance(again, Differs) and again.mismatch else 0
+        if now and abs(now - wrong.mismatch.count) <= 1 + limits.SAME_ERROR_AGAIN * now:
+            return judged
+        symptom = "gives wrong values that change from run to run"
+        return replace(judged, outcome=replace(wrong, rule=rules.UNREPEATABLE, symptom=symptom))
 
     def _judge_roughly(self, case: Case) -> Judged:
         """Once the model is known to be wrong, a gross error needs no measuring."""

@@ -78,6 +78,8 @@ GROSS_EXCESS = 100
 """Times the share: in the search for the sizes that work, such an error counts unmeasured."""
 RUNS_BEFORE_HOPELESS = 3
 """Runs: the float64 one and a pair, since one push alone may leave a choice as it was."""
+SAME_ERROR_AGAIN = 0.01
+"""Share of the wrong elements: the order of a sum on threads changes their number by less."""
 OVERFLOW_TIMES_SHARE = 4
 """Times the output's share: how near a finite run must be to excuse PyTorch's own overflow."""
 LARGE_ERROR = 0.1

@@ -112,6 +112,12 @@ def accumulates(family: str) -> bool:
     return family in _ACCUMULATING
 
 
+def adds_at_indices(call: Call) -> bool:
+    if call.family in ("aten.index_put", "aten._unsafe_index_put"):
+        return bool(call.named()["accumulate"])
+    return call.family in ("aten.index_add", "aten.scatter_add", "aten.scatter_reduce")
+
+
 def is_foldable(family: str) -> bool:
     """Whether an optimizer may merge the op's parameters into the weights before it."""
     return family in _FOLDABLE

@@ -10,6 +10,7 @@ from opcheck.judge.case import Case
 from opcheck.judge.node import NodeCase
 from opcheck.judge.outcome import Differs, Outcome
 from opcheck.models.model import Model
+from opcheck.results import rules
 from opcheck.results.records import Finding
 
 _MOST_TRIGGERS = 4
@@ -42,6 +43,11 @@ class Failure:
     @property
     def key(self) -> tuple[object, ...]:
         return key_of(self.op, self.finding)
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Whether a run that does not show it proves nothing."""
+        return self.finding.rule_id == rules.UNREPEATABLE.id
 
 
 def key_of(op: str | None, finding: Finding) -> tuple[object, ...]:

@@ -25,7 +25,8 @@ _ONE_PATH = (
 
 
 def is_of_size(failure: Failure) -> bool:
-    return isinstance(failure.case, Case) and failure.case.probe == "shapes"
+    case = failure.case
+    return isinstance(case, Case) and case.probe == "shapes" and not failure.is_by_chance
 
 
 @dataclass

@@ -10,6 +10,7 @@ from opcheck.fx import source
 from opcheck.locate.failure import Failure
 from opcheck.mend import changes, costs
 from opcheck.mend.build import Build, Refusal, Refused
+from opcheck.mend.runtime.remedies import other_scatters
 from opcheck.mend.tools import OutOfTime
 from opcheck.mend.trial import Remedy, Trial
 from opcheck.report import Report
@@ -92,7 +93,9 @@ class MendingLoop:
         refused = self.refused[place_of(failure)]
         for remedy in self._remedies:
             attempt = remedy, _key(failure), bool(now.export)
-            if self.timed_out or attempt in in_vain:
+            # A build that leaves the cause in place may pass its check by chance.
+            needs_luck = failure.is_by_chance and remedy is not other_scatters
+            if self.timed_out or attempt in in_vain or needs_luck:
                 continue
             means = remedy.__name__.replace("_", " ")
             try:

@@ -258,6 +258,14 @@ OTHER_INTERFACE = _rule(
     "Callers that go by position get wrong results. If it is meant, say so with --map-input and"
     " --map-output, or give the file the model's names.",
 )
+UNREPEATABLE = _rule(
+    2015,
+    "unrepeatable",
+    "error",
+    "The runtime's outputs change from one run to the next",
+    "Its threads may be adding to the same elements at once. Give it one thread, or write such"
+    " sums with scatter_add.",
+)
 
 RANDOM = _rule(
     3001,

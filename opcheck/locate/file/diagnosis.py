@@ -58,6 +58,8 @@ def stage_of(comparison: FileComparison, judged: Judged, plain: Callable[[], Pie
     """``plain`` gives ONNX Runtime on the CPU, which may be the comparison's own runner."""
     if judged.level == "none" or (judged.ratios and judged.level == "warning"):
         return "file"
+    if isinstance(judged.outcome, Differs) and judged.outcome.rule is rules.UNREPEATABLE:
+        return "runtime"
     # Whether an overflow shows depends on where the runtime happens to round to float16.
     if comparison.kind == "float16" and lowest_grade(judged.ratios) == -float("inf"):
         return "file"

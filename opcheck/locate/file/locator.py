@@ -278,7 +278,7 @@ def _finding(
     outcome, case = judged.outcome, judged.case
     assert isinstance(outcome, Differs)
     rule = rules.MODEL_ERROR if judged.failure else rules.MODEL_MISMATCH
-    own_rules = rules.TOO_NOISY, rules.ANSWERS_CHANGE, rules.RANDOMNESS_LOST
+    own_rules = rules.TOO_NOISY, rules.ANSWERS_CHANGE, rules.RANDOMNESS_LOST, rules.UNREPEATABLE
     rule = outcome.rule if outcome.rule in own_rules else rule
     faults = (
         [f for f in diagnosis.faults if f.finding.level in (judged.level, "error")]
@@ -287,6 +287,8 @@ def _finding(
     )
     lines = [*baked_lines, *(fault.location for fault in faults if fault.location)]
     evidence, advice = [EVIDENCE.get(stage, "")], ""
+    if rule is rules.UNREPEATABLE:
+        evidence, advice = [], rule.help
     if baked_lines:
         rule, stage = rules.VALUE_BAKED_IN, "capture"
         evidence.append(

@@ -28,6 +28,12 @@ from opcheck.models.model import Model
 from opcheck.models.route import ExportFailure, Route
 from opcheck.results import rules
 
+# Faults of the runtime that no search can place, since no two runs are alike.
+_SUSPECTED = {
+    rules.RANDOMNESS_LOST: op_traits.is_random,
+    rules.UNREPEATABLE: op_traits.adds_at_indices,
+}
+
 
 class FxLocator:
     def __init__(
@@ -48,8 +54,8 @@ class FxLocator:
         return self._failures
 
     def _locate(self, comparison: OnCase, outcome: Differs) -> None:
-        if outcome.rule is rules.RANDOMNESS_LOST:
-            self._add_lost_randomness(comparison, outcome)
+        if outcome.rule in _SUSPECTED:
+            self._add_by_its_rule(comparison, outcome)
             return
         diagnosis = WrongStage("translation", "The stage is a guess, since its search raised.")
         try:
@@ -126,15 +132,16 @@ class FxLocator:
             self._failures, Failure(finding, difference, suspects, case, compare=comparison)
         )
 
-    def _add_lost_randomness(self, comparison: OnCase, difference: Differs) -> None:
-        program = self._route.program
+    def _add_by_its_rule(self, comparison: OnCase, difference: Differs) -> None:
+        program, case = self._route.program, comparison.case
         behind = program.sites_behind_output(difference.output)
-        suspects = tuple(s for s in sites_with(program, op_traits.is_random) if s in behind)
+        suspects = tuple(s for s in sites_with(program, _SUSPECTED[difference.rule]) if s in behind)
         finding = difference.finding(
             stage="runtime",
-            probe="example",
+            probe=case.probe,
+            trigger=case.trigger,
             party="runtime",
-            advice=rules.RANDOMNESS_LOST.help,
+            advice=difference.rule.help,
             **_pointing_at(suspects),
         )
         add_failure(self._failures, Failure(finding, difference, suspects, compare=comparison))

@@ -57,6 +57,7 @@ REMEDIES: tuple[Remedy, ...] = (
     shipped.barriers,
     shipped.fewer_declarations,
     shipped.other_scales,
+    runtime.other_scatters,
     runtime.other_nodes,
     shipped.grafts,
     runtime.simpler_file,

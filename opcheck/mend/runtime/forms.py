@@ -102,6 +102,24 @@ def in_older_opset(node: ir.Node) -> onnx.FunctionProto | None:
     return body.function(_slices(body, *body.inputs)) if node.op_type == "Split" else None
 
 
+def element_by_element(node: ir.Node) -> onnx.FunctionProto:
+    """A ScatterND as a ScatterElements, on a matrix with a row for each place that it can name."""
+    op = _Body(node)
+    data, indices, updates = op.inputs
+    shape, depth = op.Shape(data), op.Shape(indices, start=-1)
+    places = op.Slice(shape, [0], depth)
+    rows, width = op.ReduceProd(places), op.ReduceProd(op.Slice(shape, depth, [_END]))
+    numbers = op.Reshape(op.Range(0, op.Squeeze(rows), 1), places, allowzero=1)
+    count = op.ReduceProd(op.Shape(indices, end=-1))
+    at = op.Reshape(op.GatherND(numbers, indices), op.Concat(count, [1], axis=0), allowzero=1)
+    given = op.Concat(count, width, axis=0)
+    matrix = op.Reshape(data, op.Concat(rows, width, axis=0), allowzero=1)
+    parts = matrix, op.Expand(at, given), op.Reshape(updates, given, allowzero=1)
+    return op.function(
+        [op.Reshape(op.again(*parts, op_type="ScatterElements"), shape, allowzero=1)]
+    )
+
+
 def _rewritten(node: ir.Node, opset: int) -> Iterator[Form]:
     written = [_FORMULATIONS[node.op_type]] if node.op_type in _FORMULATIONS else []
     for done, write in (*written, ("computed with rank 1 for rank 0", _with_an_axis)):

@@ -103,6 +103,19 @@ def other_nodes(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     )
 
 
+def other_scatters(failure: Failure, trial: Trial) -> Iterator[Build]:
+    """Each ScatterND that combines values is replaced, since no run can tell which one races."""
+    if not (failure.is_by_chance and trial.file):
+        return
+    model = storage.load(trial.file)
+    scatters = (node for node in model.graph.all_nodes() if node.op_type == "ScatterND")
+    nodes = [node for node in scatters if node.attributes.get_string("reduction", "none") != "none"]
+    if nodes:
+        rewriting.expand(model, {node: forms.element_by_element(node) for node in nodes})
+        done = "written with ScatterElements for each ScatterND that combines values"
+        yield trial.with_file(done, trial.tools.save(model))
+
+
 def simpler_file(failure: Failure, trial: Trial) -> Iterator[Build | Refusal]:
     """Where no node can be mended alone."""
     if not _is_first_of_the_runtime(failure, trial):
