@@ -20,11 +20,9 @@ def keep_branches(text: Text, node: ast.AST) -> str | None:
     function = text.function_of(statement)
     if isinstance(statement, ast.While):
         return keep_loop(text, statement)
-    if _GENERATED.fullmatch(function.name):
-        # Its tests make ways already, so the cure is to join those of this statement earlier.
-        is_all = [s for s in function.body if not isinstance(s, ast.Nonlocal)] == [statement]
-        if is_all or any(_jumps([statement])):
-            return None
+    # In such a function tests make ways already, so the cure is to join this statement's earlier.
+    if _GENERATED.fullmatch(function.name) and any(_jumps([statement])):
+        return None
     return _wrap(text, [statement])
 
 
@@ -137,6 +135,9 @@ def _wrap(text: Text, span: list[ast.stmt]) -> str | None:
         span = body[next(at for at, statement in enumerate(body) if statement in around) :]
         if set(map(type, jumps := list(_jumps(span)))) != kinds:
             return _wrap(text, span)
+    body = [each for each in function.body if not isinstance(each, ast.Nonlocal | ast.Global)]
+    if span == body and _GENERATED.fullmatch(function.name):
+        return None  # That has been done, and would be done again for ever.
     nodes = list(own_nodes(span))
     if any(isinstance(n, ast.Yield | ast.YieldFrom | ast.Await | ast.Nonlocal) for n in nodes):
         return None
