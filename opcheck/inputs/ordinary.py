@@ -39,6 +39,21 @@ def other_value_cases(example: Inputs, seed: int, gentle: bool = False) -> Itera
         yield Case("example", [inputs], trigger="with other values")
 
 
+def with_new_rows(value: Any, example: Any) -> Any:
+    """Of an example that was repeated: some copies become mixtures of its rows.
+
+    A copy has its row's signs, and so takes the same side of every ReLU and every test.
+    """
+    if not (_is_unbounded(example) and example.abs().max() < limits.SMALLEST_MASK):
+        return value
+    pairs = enumerate(zip(value.shape, example.shape, strict=True))
+    for axis, (size, old) in [(axis, pair) for axis, pair in pairs if pair[0] > pair[1] > 1]:
+        count = min(size - old, max(1, limits.MIXED_ELEMENTS * size // max(1, value.numel())))
+        copies = value.narrow(axis, old, count)
+        copies.copy_(value.gather(axis, torch.randint(old, copies.shape).to(value.device)))
+    return value
+
+
 def twins_apart(example: Inputs, names: Sequence[str], seed: int) -> Iterator[Case]:
     """Two inputs that are equal in the example may be crossed, or only one of them be read."""
     for leaf, value in enumerate(example):

@@ -9,6 +9,7 @@ from opcheck.fx import tensors
 from opcheck.inputs.clues import Clues
 from opcheck.inputs.knife_edges import knife_edges
 from opcheck.inputs.materialized import seed_with
+from opcheck.inputs.ordinary import with_new_rows
 from opcheck.inputs.shapes import Axis
 from opcheck.inputs.symbols import Sizes
 from opcheck.judge import limits
@@ -62,19 +63,28 @@ class SizeCases:
         }
 
     def first(
-        self, candidates: Iterable[Sizes], probe: str = "shapes", origin: Origin = "derived"
+        self,
+        candidates: Iterable[Sizes],
+        probe: str = "shapes",
+        origin: Origin = "derived",
+        mixes: bool = False,
     ) -> Case | None:
         """The first that the reference accepts, unless an earlier one was tried before."""
         for sizes in itertools.takewhile(lambda each: each not in self._tried, candidates):
-            if case := self.at(sizes, probe, origin):
+            if case := self.at(sizes, probe, origin, mixes):
                 self._tried += [sizes] * (origin == "derived")
                 return case
         return None
 
-    def at(self, sizes: Sizes, probe: str = "shapes", origin: Origin = "derived") -> Case | None:
+    def at(
+        self, sizes: Sizes, probe: str = "shapes", origin: Origin = "derived", mixes: bool = False
+    ) -> Case | None:
         trigger = self.axes.describe(sizes)
         seed_with(self._seed, trigger)
-        case = Case(probe, [self.axes.resize(self._example.inputs, sizes)], origin, trigger, sizes)
+        inputs = self.axes.resize(self._example.inputs, sizes)
+        if mixes:
+            inputs = list(map(with_new_rows, inputs, self._example.inputs))
+        case = Case(probe, [inputs], origin, trigger, sizes)
         if origin == "unusual" and not self._clues.can_take(case.steps)[0]:
             return None
         return None if self._reference.accepted(case) is None else case
@@ -133,7 +143,9 @@ class SizeCases:
             fitting = [n for n in wanted if self._fits(dimension, n, budget)]
             # Not a round size, if it can be helped. A table of positions may end before the first.
             tries = [fitting[0] + 3, fitting[0], fitting[len(fitting) // 2]] if fitting else []
-            case = self.first(each for n in tries for each in self.axes.with_size(dimension, n))
+            aims = [each for n in tries for each in self.axes.with_size(dimension, n)]
+            mixes = not (self._clues.is_lossy or self._clues.has_foreign_ops)
+            case = (mixes and self.first(aims, mixes=True)) or self.first(aims)
             if case is None or case.sizes is None:
                 return
             size, has_grown = self._size(dimension, case.sizes), True

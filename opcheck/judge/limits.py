@@ -181,6 +181,8 @@ FAR_SIZE = 4100
 """Size: where those steps end. Beyond it, only the numbers that the model holds are tried."""
 FAR_BUDGET = (1.0, 64e6)
 """Seconds of the reference for all those steps, and bytes of one's inputs and outputs."""
+MIXED_ELEMENTS = 1 << 20
+"""Elements of such an input that are mixtures of the example's rows: the rest are copies."""
 AIMED_BUDGET = (10.0, 512e6)
 """The same, for one run at a declared bound, or at a number that the model holds."""
 COST_EXPONENT = 1.5

@@ -123,3 +123,18 @@ def test_a_blob_that_cannot_be_compared_is_refused():
 
     with pytest.raises(opcheck.InputError, match="cannot be verified"):
         opcheck.compile_openvino(program)
+
+
+def test_far_sizes_take_sides_of_a_relu_that_no_row_of_the_example_takes():
+    def share(x):
+        centred = (x - x.mean() + shift).relu()
+        return centred / centred.sum(1, keepdim=True).clamp(min=1e-15)
+
+    shift = torch.tensor([0.0, 0.5])
+    x = torch.tensor([[3.1, -2.2], [-2.7, 2.4], [2.9, -3.3], [-2.1, 1.9]])
+    table = {aten.clamp.default: lambda self, min=None, max=None: op.Identity(self)}
+    dynamic = {"dynamic_shapes": (({0: "rows"},),)}
+
+    whole = check(share, x, table=table, export=dynamic, probes=["example", "shapes"]).runs[0]
+
+    assert whole.whole_model.verdict == "fail" and whole.whole_model.probe == "shapes"
