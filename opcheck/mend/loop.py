@@ -14,7 +14,7 @@ from opcheck.mend.runtime.remedies import other_scatters
 from opcheck.mend.tools import OutOfTime
 from opcheck.mend.trial import Remedy, Trial
 from opcheck.report import Report
-from opcheck.results import messages
+from opcheck.results import messages, rules
 from opcheck.results.base import Location
 from opcheck.results.mending import Attempt, Mending, Point
 from opcheck.support import debug
@@ -167,7 +167,10 @@ def _why_raised(means: str, error: Exception) -> str:
 
 def _key(failure: Failure) -> object:
     finding, nodes = failure.finding, tuple(site.name for site in failure.suspects)
-    return failure.key, finding.probe, nodes, place_of(failure)
+    # An export that raises outside the model's code has only its error to be told apart by.
+    is_unplaced = finding.rule_id == rules.EXPORT_FAILED.id and not finding.suspect_locations
+    kind = finding.quoted_error.partition(":")[0] * is_unplaced
+    return failure.key, finding.probe, nodes, place_of(failure), kind
 
 
 def _keys(trial: Trial) -> set[object]:

@@ -68,3 +68,14 @@ def test_float16_is_compared_with_a_rank_0_tensor_as_in_pytorch():
     x = randn(40).abs().half()
     assert fix(Levels(), x).ok
     assert_right(Levels(), x)
+
+
+def test_a_node_in_the_users_own_cond_gets_the_files_opset():
+    def sampled(x):
+        return torch.nn.functional.grid_sample(x, x.permute(0, 2, 3, 1), align_corners=True)
+
+    def model(x):
+        return torch.cond(x.sum() > 0, sampled, torch.neg, (x,))
+
+    assert fix(model, randn(1, 2, 4, 4) + 1).ok
+    assert_right(model, randn(1, 2, 4, 4) + 0.7)

@@ -37,6 +37,7 @@ from opcheck.mend.trial import Remedy
 
 REMEDIES: tuple[Remedy, ...] = (
     nodes.other_translations,
+    nodes.converted_subgraphs,
     optimizer.true_shapes,
     optimizer.fewer_optimizations,
     state.explicit_state,

@@ -7,6 +7,7 @@ from opcheck.locate.failure import Failure
 from opcheck.mend.build import Build, Refusal
 from opcheck.mend.node_search import NodeSearch
 from opcheck.mend.plan import Plan
+from opcheck.mend.rewrites.exportable.onnx_exporter import converting_subgraphs
 from opcheck.mend.trial import Trial
 
 
@@ -21,6 +22,15 @@ def other_translations(failure: Failure, trial: Trial) -> Iterator[Build | Refus
     yield from (Refusal(*each) for each in refused.items())
     if search.plan != trial.build.plan:
         yield replace(trial.build, plan=search.plan, means="given other translations", cure="")
+
+
+def converted_subgraphs(failure: Failure, trial: Trial) -> Iterator[Build]:
+    """For a branch or a loop that fails, though each of its nodes is right."""
+    build, is_holder = trial.build, (failure.op or "").startswith("higher_order.")
+    if is_holder and trial.export and converting_subgraphs not in build.contexts:
+        done = "converted to the file's opset inside its branches and loops too"
+        snippet = "torch.onnx.export(..., opset_version=18)"
+        yield build.changed(done, snippet, contexts=(*build.contexts, converting_subgraphs))
 
 
 def node_search(trial: Trial, plan: Plan) -> NodeSearch:

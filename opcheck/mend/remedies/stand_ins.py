@@ -53,7 +53,10 @@ def followed_data(failure: Failure, trial: Trial) -> Iterator[Build]:
             run_eagerly(subject.model, subject.arguments)
         return bool(uses)
 
-    if is_early and failure.finding.rule_id != rules.STATE_FORGOTTEN.id and isolated(uses_data):
+    if not is_early or failure.finding.rule_id == rules.STATE_FORGOTTEN.id:
+        return
+    # After a rewrite, capture also runs code that the example does not reach.
+    if (export.blocked and any(change.edits for change in trial.changes)) or isolated(uses_data):
         plan = trial.build.plan.captured_with(following_data)
         yield trial.build.changed("captured with .detach() in place of .data", plan=plan)
 

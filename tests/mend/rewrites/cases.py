@@ -609,3 +609,19 @@ def joint_attention(self, pictures, text, mask):
         outputs.append(F.pad(attended, (0, 0, 0, length + 3 - attended.size(2))))
     joined = torch.cat(outputs).transpose(1, 2).flatten(2, 3)
     return joined.split_with_sizes((length, 3), 1)
+
+
+@case(lambda: [torch.randn(1, 2, 4, 4) + shift for shift in (1, -1)])
+def op_that_the_opset_changes(self, x):
+    if x.sum() > 0:
+        x = F.grid_sample(x, x.permute(0, 2, 3, 1).tanh(), align_corners=True)
+    return x * 2
+
+
+@case(lengths, {1: "length"}, table=lambda: nn.Buffer(torch.arange(6.0).sin(), persistent=False))
+def table_written_through_data(self, x):
+    table = self.table
+    if x.shape[1] != 6:
+        table = x.new_zeros(x.shape[1])
+        table.data[:].copy_(torch.arange(x.shape[1]).sin())
+    return x + table[:, None]

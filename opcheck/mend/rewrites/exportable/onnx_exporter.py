@@ -2,6 +2,7 @@
 
 import functools
 from typing import Any
+from unittest import mock
 
 import sympy
 from torch.fx.experimental import proxy_tensor
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 def prepare() -> None:
     """For the rest of the process, since they come after the model's run.
 
-    No export that works without this changes.
+    No export that is right without this changes.
     """
     from torch.onnx._internal.exporter import _constants, _ir_passes
     from torch.onnx._internal.fx.passes.type_promotion import InsertTypePromotion
@@ -47,11 +48,26 @@ def prepare() -> None:
             size = sympy.Mul(size.args[0], sympy.Mul(*size.args[1:]), evaluate=False)
         return build(tracer, size, *out)
 
+    converting_subgraphs().start()
     if build:
         proxy_tensor._build_proxy_for_sym_expr = two_factors_at_a_time  # type: ignore[assignment]
     SymNode.guard_bool = as_is_usual  # type: ignore[assignment,method-assign]
     _ir_passes._maybe_set_opset_version = with_one_version
     InsertTypePromotion._run = without_new_sizes  # type: ignore[assignment,method-assign]
+
+
+def converting_subgraphs() -> Any:
+    """An If or a Loop is made at the final opset, so the converter never looks at its nodes."""
+    from onnxscript.version_converter._version_converter import _VersionConverter
+
+    plain = _VersionConverter.visit_graph_or_function
+
+    def visit(converter: Any, graph: Any) -> None:
+        plain(converter, graph)
+        for attribute in (each for node in graph for each in node.attributes.values()):
+            converter.visit_attribute(attribute)
+
+    return mock.patch.object(_VersionConverter, "visit_graph_or_function", visit)
 
 
 def _usual_answer(test: Any) -> bool | None:
