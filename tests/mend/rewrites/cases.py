@@ -625,3 +625,9 @@ def table_written_through_data(self, x):
         table = x.new_zeros(x.shape[1])
         table.data[:].copy_(torch.arange(x.shape[1]).sin())
     return x + table[:, None]
+
+
+@case(lengths, {1: "length"})
+def requirement_on_a_ratio(self, x):
+    torch._check(64 / x.shape[1] > 0.001)
+    return x if x.sum() > 0 else -x
