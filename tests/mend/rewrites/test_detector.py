@@ -28,10 +28,13 @@ def test_faster_r_cnn_is_right_with_and_without_detections():
     model = Function(lambda image: tuple(detector([image])[0].values())).eval()
     model.detector = detector.requires_grad_(False)
     pictures = [torch.rand(3, 64, 96), torch.rand(3, 64, 96), torch.zeros(3, 64, 96)]
-    faint, *_ = sorted(float(model(each)[2].max()) for each in pictures)
-    if faint != float(model(pictures[-1])[2].max()):
+
+    def best_score(picture):
+        return float(model(picture)[2].max())
+
+    if best_score(pictures[0]) < best_score(pictures[-1]):
         detector.roi_heads.box_predictor.cls_score.weight.neg_()
-    detector.roi_heads.score_thresh = float(model(pictures[-1])[2].max()) + 1e-3
+    detector.roi_heads.score_thresh = best_score(pictures[-1]) + 1e-3
     assert [len(model(each)[0]) > 0 for each in pictures] == [True, True, False]
 
     report = fix(model, (pictures[0],))

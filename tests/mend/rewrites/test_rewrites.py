@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import onnxruntime
 import pytest
@@ -14,8 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import opcheck
-from opcheck.exporter import compat
-from opcheck.exporter.steps import Exporter
+from opcheck.exporter.steps import Exporter, without_strict_capture
 from opcheck.isolation.forking import isolated
 from opcheck.locate import blockers
 from opcheck.mend.rewrites import search, sources
@@ -90,7 +88,7 @@ def test_outside_an_export_the_rewritten_code_does_what_it_did(name):
     example, exporter = case.inputs[0], Exporter(case.settings)
 
     def capture():
-        with mock.patch.object(compat, "CAPTURE_STRATEGIES", compat.CAPTURE_STRATEGIES[:1]):
+        with without_strict_capture():
             exporter.capture(case.model, example)
 
     found = isolated(
