@@ -19,6 +19,7 @@ from opcheck.report import Report
 from opcheck.repro.writer import add_reproductions
 
 _SPARE_SECONDS = 30.0
+_WITH_THE_FIRST = "mended by the same means as the first blocker", "none gave a right file"
 
 Outcome = tuple[Report, Path | None]
 """The report on the best file that was reached, and that file in a scratch folder."""
@@ -57,6 +58,8 @@ def _explain(loop: MendingLoop, check: ExportCheck, link: Link) -> None:
             advice.add_cure(checked, record, blocked, found, [switches.flipped_switches])
             met, best.failures = best.failures[0], [f for f in checked.failures if not f.op]
             loop.refused[place_of(best.failures[0])] |= loop.refused[place_of(met)]
+            for place in map(place_of, best.failures[1:] if loop.refused[place_of(met)] else ()):
+                loop.refused[place] = loop.refused[place] or dict([_WITH_THE_FIRST])
         best.report = record.report()
     if checked.failures:
         link.send_draft((loop.report(), best.file))

@@ -1,5 +1,6 @@
 """The loop, with remedies of the tests' own."""
 
+import zlib
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,15 @@ def test_a_file_that_cannot_be_compared_is_never_called_mended(table, status):
     report = fix(lambda x: functional.gelu(x) * torch.nan, randn(4, 8), table=table)
 
     assert report.status == status and not changes(report) and not Path("fixed.onnx").exists()
+
+
+@pytest.mark.slow
+def test_a_later_blocker_is_not_said_to_lack_a_remedy_that_was_tried():
+    def model(x):
+        if x.sum() > 0:
+            x = -x
+        return x * zlib.crc32(str(x.tolist()).encode())
+
+    report = fix(model, randn(3))
+
+    assert len(report.runs[0].mending.unmended) > 1 and "no remedy" not in str(report)

@@ -137,6 +137,7 @@ class FxLocator:
         behind = program.sites_behind_output(difference.output)
         suspects = tuple(s for s in sites_with(program, _SUSPECTED[difference.rule]) if s in behind)
         finding = difference.finding(
+            level=case.level,
             stage="runtime",
             probe=case.probe,
             trigger=case.trigger,

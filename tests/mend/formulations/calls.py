@@ -195,6 +195,7 @@ POOLING = [
         [3, 1, 4],
         T(1, 2, 3, then=torch.rand_like),
     ),
+    *cases("max_pool1d", finite("b", 2, "w"), [3], [2], [1], [1], True),
     *cases("max_pool3d", T(1, 3, 4, "w"), [2]),
 ]
 
