@@ -69,8 +69,9 @@ def test_a_later_blocker_is_not_said_to_lack_a_remedy_that_was_tried():
     def model(x):
         if x.sum() > 0:
             x = -x
-        return x * zlib.crc32(str(x.tolist()).encode())
+        return x * zlib.crc32(x.numpy().tobytes())
 
     report = fix(model, randn(3))
 
     assert len(report.runs[0].mending.unmended) > 1 and "no remedy" not in str(report)
+    assert "the trace would keep what" in str(report)

@@ -107,16 +107,20 @@ def _trace(
 @contextlib.contextmanager
 def _refusing(lines: Sequence[Location | None]) -> Iterator[None]:
     """The tracer warns of each value that it makes a constant. Few inputs may show that."""
+    kept: list[Location | None] = []
 
-    def refuse(message: Any, category: type[Warning], *where: Any) -> None:
+    def note(message: Any, category: type[Warning], *where: Any) -> None:
+        """An exception from here would come out of the tracer as a SystemError."""
         line = source.own_line(source.live_stack())
         if category is torch.jit.TracerWarning and line in lines:
-            raise Refused(f"the trace would keep what {line} reads from the example")
+            kept.append(line)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        warnings.showwarning = refuse  # type: ignore[assignment]
+        warnings.showwarning = note  # type: ignore[assignment]
         yield
+    if kept:
+        raise Refused(f"the trace would keep what {kept[0]} reads from the example")
 
 
 def _names_in(model: ir.Model) -> dict[str, Any]:

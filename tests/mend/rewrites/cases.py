@@ -588,8 +588,8 @@ def attention_over_chosen_tokens(self, x, mask):
 
 @case(lambda: [torch.randn(2, length, 4) for length in (6, 2, 3, 13)], {1: "length"})
 def loop_and_a_layer_that_freezes(self, x):
-    pooled = nn.MaxPool1d(2)(x.transpose(1, 2)).sum(2)
-    return pooled + torch.stack([x[:, t] * t for t in range(x.shape[1])]).sum(0)
+    weighted = torch.stack([x[:, t] * t for t in range(x.shape[1])]).sum(0)
+    return weighted + nn.MaxPool1d(2)(x.transpose(1, 2)).sum(2)
 
 
 def pictures_with_masks():
