@@ -84,6 +84,8 @@ def twin(text: Text, call: ast.Call, names: Names, is_of_tensor: bool) -> str | 
     function, name = _resolved(call.func, names), _last_name(call)
     if function is len and is_of_tensor and isinstance(call.args[0], ast.Name | ast.Attribute):
         text.replace_node(call, f"{text.source(call.args[0])}.shape[0]")
+    elif function is zip and [type(each) for each in call.args] == [ast.Starred]:
+        through(text, call, "unzip", call.args[0].value)  # type: ignore[attr-defined]
     elif function in _TWINS:
         if function in (min, max, sum, any, all) and len(call.args) > 1:
             return None

@@ -17,6 +17,7 @@ from opcheck.mend.rewrites.exportable import branching
 from opcheck.mend.rewrites.sites import Stop
 from opcheck.mend.rewrites.sources import swapped_in
 from opcheck.mend.trial import Trial
+from opcheck.support import debug
 from opcheck.support.errors import root_cause
 
 _MEANS = "rewritten so that its branches, loops and numbers stay in the graph"
@@ -42,6 +43,8 @@ def rewritten_source(failure: Failure, trial: Trial) -> Iterator[Build | Refusal
         tried.append((build.plan, found.sources))
         # What is raised outside the model's code is for another remedy.
         if found.error and found.is_in_the_model:
+            shown = (each.snippet for each in diffs.changes_of(list(found.sources.values()), {}))
+            debug.note_error("\n".join(["after these rewrites:", *shown]), found.error)
             line = location_of_error(found.error)
             where = f" in {line.function}" if line else ""
             yield Refusal(_MEANS, f"then capture raises{where} {root_cause(found.error)}")

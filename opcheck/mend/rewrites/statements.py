@@ -55,7 +55,7 @@ def _is_branches(node: ast.AST) -> bool:
 
 
 def keep_loop(text: Text, loop: ast.For | ast.While) -> str | None:
-    if not (text.has_own_lines(loop) and text.has_own_lines(loop.body[0])):
+    if not (text.has_own_lines(loop) and text.begins_its_line(loop.body[0])):
         return None
     function, margin = text.function_of(loop), text.margin(loop)
     step, unit = text.new_name("step", function), _unit(text, function)

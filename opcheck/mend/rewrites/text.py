@@ -74,9 +74,12 @@ class Text:
         return next(each for each in statements if self.has_own_lines(each))
 
     def has_own_lines(self, node: ast.stmt) -> bool:
-        line, rest = self._lines[node.lineno - 1], self._lines[end_of(node)[0] - 1]
-        is_first = not line[: node.col_offset].strip() and not re.match(rb"\s*elif\b", line)
-        return is_first and rest[end_of(node)[1] :].strip()[:1] in (b"", b"#")
+        rest = self._lines[end_of(node)[0] - 1][end_of(node)[1] :]
+        return self.begins_its_line(node) and rest.strip()[:1] in (b"", b"#")
+
+    def begins_its_line(self, node: ast.stmt) -> bool:
+        line = self._lines[node.lineno - 1]
+        return not line[: node.col_offset].strip() and not re.match(rb"\s*elif\b", line)
 
     def margin(self, node: ast.stmt) -> str:
         return self._lines[node.lineno - 1][: node.col_offset].decode()

@@ -631,3 +631,21 @@ def table_written_through_data(self, x):
 def requirement_on_a_ratio(self, x):
     torch._check(64 / x.shape[1] > 0.001)
     return x if x.sum() > 0 else -x
+
+
+@case(lengths, {1: "length"}, layer=linear)
+def backwards(self, x):
+    hidden, inserted, appended = x.new_zeros(2, 4), [], []
+    for t in reversed(range(x.size(1))):
+        hidden = torch.tanh(self.layer(hidden) + x[:, t]); inserted.insert(0, hidden)  # fmt: skip  # noqa: E702
+        appended.append(hidden * t)
+    sliced = torch.stack(appended[::-1], 1)
+    appended.reverse()
+    return torch.stack(inserted, 1), torch.stack(appended, 1), sliced
+
+
+@case(lengths, {1: "length"})
+def pairs_taken_apart(self, x):
+    pairs = [(part.sum(1), part.amax(1)) for part in x.split(3, 1)]
+    sums, tops = zip(*pairs, strict=True)
+    return torch.stack(sums).mean(0) + torch.stack(tops).amin(0)

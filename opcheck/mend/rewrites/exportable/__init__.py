@@ -34,6 +34,7 @@ from .calls import (
     times,
     tolist,
     unbind,
+    unzip,
     zip,
 )  # fmt: skip
 from .forms import UNSET
@@ -45,5 +46,5 @@ __all__ = [
     "equal", "first", "float", "from_numpy", "int", "item", "len", "loop", "loop_while", "math",
     "max", "min", "np", "pack_padded_sequence", "pad_packed_sequence", "pad_sequence", "pick",
     "range", "recurrent", "reversed", "round", "split", "stack", "sum", "tensor", "times",
-    "to_numpy", "tolist", "unbind", "zip",
+    "to_numpy", "tolist", "unbind", "unzip", "zip",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import arrays
 from .graph import SYMBOLIC, expression, tracer
-from .sequences import Growing, Lazy, Rows, as_number, as_size, as_tensor, lazy, wrapped
+from .sequences import Growing, Lazy, Rows, as_number, as_size, as_tensor, columns_of, lazy, wrapped
 
 
 def _instead_of(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -111,12 +111,17 @@ def zip(*columns: Any, strict: bool = False) -> Any:
     return Lazy(shortest, lambda index: tuple(each.at(index) for each in sequences))
 
 
+@_instead_of(lambda rows: builtins.zip(*rows, strict=False))
+def unzip(rows: Any) -> Any:
+    """``zip(*rows)``."""
+    if not isinstance(rows := wrapped(rows), Growing):
+        return NotImplemented
+    return [Growing(list(column)) for column in columns_of(rows.items)[0]]
+
+
 @_instead_of(builtins.reversed)
 def reversed(values: Any) -> Any:
-    if (sequence := lazy(values)) is None:
-        return NotImplemented
-    whole = None if sequence.whole is None else sequence.whole.flip(0)
-    return Lazy(sequence.length, lambda index: sequence.at(sequence.length - 1 - index), whole)
+    return NotImplemented if (sequence := lazy(values)) is None else sequence[::-1]
 
 
 @_instead_of(lambda values, index: values[index])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,9 @@ class Lazy:
         return bool(as_tensor(self.length) > 0 if tracer() else self.length)
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) and index == slice(None, None, -1):
+            whole = None if self.whole is None else self.whole.flip(0)
+            return Lazy(self.length, lambda i: self.at(self.length - 1 - i), whole)
         if isinstance(index, slice):
             places = torch.arange(self.length)[index]
             whole = None if self.whole is None else self.whole[index]
@@ -220,6 +223,16 @@ class Growing(Lazy):
 
     def extend(self, items: Any) -> None:
         self.items.extend(unwrapped(items))
+
+    def insert(self, index: int, item: Any) -> None:
+        if index != 0:
+            raise Unmergeable("an item is put into the middle of a list of unknown length")
+        self.items.insert(0, item)
+
+    def reverse(self) -> None:
+        if (rows := self.rows).axis is not None:
+            raise Unmergeable("a list of unknown length is reversed, and its items differ in size")
+        self.items[:] = [replace(rows, data=rows.data.flip(0))]
 
     def __iadd__(self, items: Any) -> "Growing":
         self.extend(items)
