@@ -21,7 +21,7 @@ _SEQUENCES = ("range", "enumerate", "zip", "reversed")
 _BUILTINS = (*_SEQUENCES, "len", "int", "float", "round", "sum", "min", "max", "any", "all")
 _PARTS = ("split", "chunk", "unbind")
 _METHODS = (*_PARTS, "tolist", "equal", "allclose")
-_TORCH = (*_PARTS, "stack", "cat", "tensor", "equal", "allclose")
+_TORCH = (*_PARTS, "stack", "hstack", "vstack", "cat", "tensor", "equal", "allclose")
 _PACKING = {each: each.__name__ for each in (rnn.pack_padded_sequence, rnn.pad_packed_sequence)}
 _TWINS: dict[Any, str] = {
     **{getattr(builtins, name): name for name in _BUILTINS},

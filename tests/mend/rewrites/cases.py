@@ -649,3 +649,11 @@ def pairs_taken_apart(self, x):
     pairs = [(part.sum(1), part.amax(1)) for part in x.split(3, 1)]
     sums, tops = zip(*pairs, strict=True)
     return torch.stack(sums).mean(0) + torch.stack(tops).amin(0)
+
+
+@case(lengths, {1: "length"})
+def tuple_that_grows(self, x):
+    states = ()
+    for t in range(x.shape[1]):
+        states += (x[:, t] * t,)
+    return torch.hstack(states), torch.vstack(states[1:] + (states[0],))  # noqa: RUF005

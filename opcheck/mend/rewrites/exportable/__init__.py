@@ -16,6 +16,7 @@ from .calls import (
     equal,
     first,
     float,
+    hstack,
     int,
     item,
     len,
@@ -35,6 +36,7 @@ from .calls import (
     tolist,
     unbind,
     unzip,
+    vstack,
     zip,
 )  # fmt: skip
 from .forms import UNSET
@@ -43,8 +45,8 @@ from .packed import pack_padded_sequence, pad_packed_sequence, recurrent
 
 __all__ = [
     "BREAK", "UNSET", "all", "allclose", "any", "branches", "cat", "chunk", "collect", "enumerate",
-    "equal", "first", "float", "from_numpy", "int", "item", "len", "loop", "loop_while", "math",
-    "max", "min", "np", "pack_padded_sequence", "pad_packed_sequence", "pad_sequence", "pick",
-    "range", "recurrent", "reversed", "round", "split", "stack", "sum", "tensor", "times",
-    "to_numpy", "tolist", "unbind", "unzip", "zip",
+    "equal", "first", "float", "from_numpy", "hstack", "int", "item", "len", "loop", "loop_while",
+    "math", "max", "min", "np", "pack_padded_sequence", "pad_packed_sequence", "pad_sequence",
+    "pick", "range", "recurrent", "reversed", "round", "split", "stack", "sum", "tensor", "times",
+    "to_numpy", "tolist", "unbind", "unzip", "vstack", "zip",
 ]  # fmt: skip

@@ -222,6 +222,22 @@ def cat(tensors: Any, dim: Any = 0, axis: Any = None) -> Any:
     return whole.movedim(0, dim).flatten(dim, dim + 1)
 
 
+@_instead_of(torch.hstack)
+def hstack(tensors: Any) -> Any:
+    if not isinstance(tensors := wrapped(tensors), Lazy):
+        return NotImplemented
+    rank = tensors[0].ndim
+    return cat(tensors, builtins.min(rank - 1, 1)) if rank else stack(tensors)
+
+
+@_instead_of(torch.vstack)
+def vstack(tensors: Any) -> Any:
+    if not isinstance(tensors := wrapped(tensors), Lazy):
+        return NotImplemented
+    rank = tensors[0].ndim
+    return cat(tensors) if rank > 1 else stack(tensors) if rank else stack(tensors)[:, None]
+
+
 @_instead_of(torch.nn.utils.rnn.pad_sequence)
 def pad_sequence(sequences: Any, batch_first: bool = False, padding_value: Any = 0.0) -> Any:
     items = sequences.items if isinstance(sequences, Growing) else builtins.list(sequences)

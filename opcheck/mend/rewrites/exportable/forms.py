@@ -44,7 +44,8 @@ def form_of(values: Sequence[Any], flags: bool, identity: Callable[[Tensor], Any
         return Form(lambda value: [], lambda tensors: sequences.wrapped(first))
     if all(isinstance(value, (Tensor, *NUMBERS)) for value in given):
         return _leaf(given, flags)
-    if all(type(value) is list for value in given) and (
+    # Only a loop may lengthen a tuple. Those of two branches mean different things.
+    if all(type(value) is list or (flags and type(value) is tuple) for value in given) and (
         len(set(map(len, given))) > 1 or any(map(sequences.has_rows, given))
     ):
         return _rows([item for value in given for item in value])

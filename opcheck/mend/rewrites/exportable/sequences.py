@@ -216,7 +216,10 @@ class Growing(Lazy):
 
     def __getitem__(self, index: Any) -> Any:
         is_last = isinstance(index, int) and index == -1 and not has_rows(self.items[-1:])
-        return self.items[-1] if is_last else super().__getitem__(index)
+        found = self.items[-1] if is_last else super().__getitem__(index)
+        if isinstance(index, slice) and found.whole is not None:
+            return Growing([replace(self.rows, data=found.whole)])
+        return found
 
     def append(self, item: Any) -> None:
         self.items.append(item)
